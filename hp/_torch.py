@@ -1,0 +1,151 @@
+"""Every private name of torch that hp uses, so that an upgrade has one file to check."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as Op
+from torch._ops import OpOverloadPacket as Packet
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as no_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "Op", "Packet", "TorchDispatchMode", "no_modes"]
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+NO_META = (UnsupportedOperatorException, NotImplementedError)
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+set_data = _C.TensorBase.data.__set__
+get_data = _C.TensorBase.data.__get__
+set_conj, set_neg = _C._set_conj, _C._set_neg
+no_torch_function = _C.DisableTorchFunctionSubclass
+next_sequence_nr = _C._autograd._get_sequence_nr
+current_node = _C._current_autograd_node
+AccumulateGrad = _C._functions.AccumulateGrad
+PythonNode = torch.autograd.function.BackwardCFunction
+replay_views: Any = torch.autograd._force_original_view_tracking
+in_functorch = _C._are_functorch_transforms_active
+is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+unwrap_once = _C._functorch.get_unwrapped
+is_batched = _C._functorch.is_batchedtensor
+batch_dim = _C._functorch.maybe_get_bdim
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def fast(op: Op) -> Callable[..., Any]:
+    """The op without its Python frame."""
+    return op._op
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sequence_nr(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def all_ops() -> list[str]:
+    return _C._dispatch_get_all_op_names()
+
+
+def has_kernel(op: Op) -> bool:
+    return _C._dispatch_has_kernel(op.name())
+
+
+def is_composite(op: Op) -> bool:
+    """Whether torch itself defines the op by other ops. Such ops reach dispatch only where autograd is off."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return (
+        has_kernel(op) and has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd")
+    )
+
+
+def run_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """The C++ definition. `op.decompose` prefers Python ones, which draw other random numbers."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decompositions(core: bool) -> Any:
+    from torch import _decomp
+
+    return _decomp.core_aten_decompositions() if core else _decomp.decomposition_table
+
+
+_ABOVE = _C.DispatchKeySet(_Key.ADInplaceOrView)
+for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA"):
+    _ABOVE = _ABOVE | _C.DispatchKeySet(getattr(_Key, _name))
+
+
+class below_autograd:
+    """Run as a kernel does: unseen by autograd, autocast and torch.func, whose wrappers must never become shards."""
+
+    def __enter__(self) -> None:
+        self.guards = (_C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_ABOVE), _C.DisableTorchFunction())
+        for guard in self.guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self.guards):
+            guard.__exit__(*error)
+
+
+@contextlib.contextmanager
+def lazy_signs() -> Iterator[None]:
+    """Dispatch turns off the keys that honour `conj()` and `neg` views, on which complex kernels rely."""
+    with _C._SetExcludeDispatchKeyGuard(_Key.Conjugate, False), _C._SetExcludeDispatchKeyGuard(_Key.Negative, False):
+        yield
+
+
+@contextlib.contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they go on to raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true: libraries then skip their branches on data."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def allow_foreach(cls: type) -> None:
+    """Optimizers and gradient clipping take their `_foreach_` path only for the types in two separate lists."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
+
+
+def has_hook(tensor: torch.Tensor, mark: str) -> bool:
+    return any(hasattr(hook, mark) for hook in (tensor._backward_hooks or {}).values())

@@ -1,0 +1,1 @@
+"""Pictures of meshes, layouts and tensors, as text and as HTML."""

@@ -1,0 +1,109 @@
+"""Shapes, dtypes and strides of an op's results, from torch's own kernels run without data."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp._torch import Op
+from hp.layout import Layout
+from hp.layout.frozen import Frozen
+from hp.ops.schema import Kwargs, Schema, pack, results
+
+_MOST_PROBED = 1 << 22
+
+# Ops whose meta kernel is off: fn(what the meta kernel returned, the arguments by name) -> the right results.
+MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
+
+
+def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else list(order)):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+class Operand(Frozen):
+    """All that planning may know of a tensor. The strides are those that plain torch would give it."""
+
+    layout: Layout
+    stride: tuple[int, ...]
+    device: torch.device
+
+    def __new__(
+        cls, layout: Layout, stride: Sequence[int] | None = None, device: torch.device | None = None
+    ) -> "Operand":
+        stride = dense_strides(layout.shape) if stride is None else tuple(stride)
+        return cls._intern(layout=layout, stride=stride, device=device or layout.mesh.device)
+
+    @functools.cached_property
+    def order(self) -> tuple[int, ...]:
+        """The dims from major to minor in memory. One of size 1, or an expanded one, stays in its place."""
+        real = [d for d, (size, step) in enumerate(zip(self.layout.shape, self.stride)) if size > 1 and step]
+        ranked = iter(sorted(real, key=lambda d: -self.stride[d]))
+        return tuple(next(ranked) if d in real else d for d in range(len(self.stride)))
+
+    def moved(self, layout: Layout) -> "Operand":
+        """What a copy in another layout is."""
+        return Operand(layout, dense_strides(layout.shape, self.order), self.device)
+
+    @functools.cached_property
+    def extent(self) -> int:
+        """The elements of storage that it spans."""
+        shape = self.layout.shape
+        return 1 + sum((size - 1) * step for size, step in zip(shape, self.stride)) if math.prod(shape) else 0
+
+
+@functools.cache
+def _fakes() -> Any:
+    return _torch.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+
+
+def _run(schema: Schema, bound: Kwargs, make: Callable[[Operand], torch.Tensor]) -> Any:
+    operands = [make(item) if isinstance(item, Operand) else item for item in schema.operands(bound)]
+    args, kwargs = schema.unbind(schema.with_operands(bound, operands))
+    return schema.op(*args, **kwargs)
+
+
+def _empty(operand: Operand, device: Any = None) -> torch.Tensor:
+    return torch.empty_strided(
+        operand.layout.shape, operand.stride, dtype=operand.layout.dtype, device=device or operand.device
+    )
+
+
+def _ones(operand: Operand) -> torch.Tensor:
+    """Harmless data: zeros are valid indices, ones are valid divisors."""
+    dtype = operand.layout.dtype
+    data = torch.full((operand.extent,), int(dtype.is_floating_point), dtype=dtype, device=operand.device)
+    return data.as_strided(operand.layout.shape, operand.stride)
+
+
+def shapes(schema: Schema, bound: Kwargs) -> Any:
+    """The op's results as tensors without data, or NotImplemented where only the data can tell.
+
+    Raises what torch raises for a call that it refuses.
+    """
+    with _torch.no_modes(), _torch.below_autograd(), _torch.quiet_fakes():
+        if schema.is_view and schema.name not in ("view_as_complex",):
+            return _run(schema, bound, lambda operand: _empty(operand, "meta"))
+        try:
+            with _fakes():  # not the meta device: strides and dtypes depend on the real one
+                out = _run(schema, bound, _empty)
+                return MENDS[schema.op](out, bound) if schema.op in MENDS else out
+        except (*_torch.NEEDS_DATA, *_torch.NO_META):
+            return NotImplemented
+        except Exception:
+            operands = [item for item in schema.operands(bound) if isinstance(item, Operand)]
+            if any(o.extent > _MOST_PROBED or o.device.type != "cpu" for o in operands):
+                raise
+        # Meta kernels raise other exceptions than the real ones, and refuse a few valid calls: ask the real one.
+        with torch.random.fork_rng(devices=[]):
+            out = _run(schema, bound, _ones)
+        if torch.Tag.dynamic_output_shape in schema.op.tags:
+            return NotImplemented
+        with _fakes():
+            blank = lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
+            return pack(out, (blank(t) if isinstance(t, torch.Tensor) else t for t in results(out)))

@@ -1,0 +1,7 @@
+"""The rules, a file a family. Importing a file fills the table."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,118 @@
+"""What an op's signature says: which arguments are tensors, which are written, and what it is a form of."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp._torch import Op, Packet
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_ENUMS = {
+    "layout": [torch.strided],
+    "memory_format": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
+    "dtype": [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double],
+}
+
+
+def overloads(op: Op | Packet) -> list[Op]:
+    return [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
+
+
+class Schema:
+    def __init__(self, op: Op) -> None:
+        schema = _torch.schema(op)
+        self.op, self.arguments = op, schema.arguments
+        self.name: str = schema.name.partition("::")[2]
+        self.names = [a.name for a in self.arguments]
+        self.positional = [a.name for a in self.arguments if not a.kwarg_only]
+        self.types = {a.name: str(a.type) for a in self.arguments}
+        self.defaults = {a.name: _default(a) for a in self.arguments if a.has_default_value()}
+        self.tensors = [name for name in self.names if "Tensor" in self.types[name]]
+        self.written = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
+        self.outs = [a.name for a in self.arguments if a.is_out]
+        self.is_view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
+        self.reshapes_self = torch.Tag.inplace_view in op.tags
+        # For each result, the written argument that it is, if any.
+        by_alias = {frozenset(a.alias_info.before_set): a.name for a in self.arguments if a.name in self.written}
+        self.returned = [r.alias_info and by_alias.get(frozenset(r.alias_info.before_set)) for r in schema.returns]
+
+    def bind(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """Every argument by name, in order, defaults filled in."""
+        given = dict(zip(self.names, args)) | kwargs
+        return {name: given[name] if name in given else self.defaults.get(name) for name in self.names}
+
+    def unbind(self, bound: Kwargs) -> tuple[list[Any], Kwargs]:
+        rest = {name: bound[name] for name in self.names[len(self.positional) :]}
+        changed = {k: v for k, v in rest.items() if k not in self.defaults or v is not self.defaults[k]}
+        return [bound[name] for name in self.positional], changed
+
+    def slots(self, bound: Kwargs) -> Iterator[tuple[str, Any]]:
+        """The op's operands with their arguments' names: lists flattened, absent ones and numbers included."""
+        for name in self.tensors:
+            value = bound[name]
+            yield from ((name, item) for item in (value if isinstance(value, list | tuple) else [value]))
+
+    def operands(self, bound: Kwargs) -> list[Any]:
+        return [item for _, item in self.slots(bound)]
+
+    def with_operands(self, bound: Kwargs, operands: Sequence[Any]) -> Kwargs:
+        supply, new = iter(operands), dict(bound)
+        for name in self.tensors:
+            old = bound[name]
+            new[name] = [next(supply, item) for item in old] if isinstance(old, list | tuple) else next(supply, old)
+        return new
+
+    def writes(self, bound: Kwargs) -> list[int]:
+        """Which operands are written."""
+        names = self.written
+        if self.name in ("native_batch_norm", "cudnn_batch_norm") and bound["training"]:  # undeclared by torch
+            names = ["running_mean", "running_var"]
+        return [i for i, (name, item) in enumerate(self.slots(bound)) if name in names and item is not None]
+
+    @functools.cached_property
+    def functional(self) -> Op | None:
+        """For an in-place or `out=` op, the op that returns the same result as a new tensor."""
+        if not self.written:
+            return None
+        dunder = self.name.startswith("__i")
+        name = self.name if self.outs else "__" + self.name[3:] if dunder else self.name.removesuffix("_")
+        wanted = [kind for arg, kind in self.types.items() if arg not in self.outs]
+        for op in overloads(packet) if (packet := getattr(getattr(torch.ops, self.op.namespace), name, None)) else []:
+            other = schema_of(op)
+            if not other.written and list(other.types.values()) == wanted and is_dispatched(op):
+                return op
+        return None
+
+
+def _default(argument: Any) -> Any:
+    """A schema gives enums as their numbers."""
+    value = argument.default_value
+    return _ENUMS[argument.name][value] if argument.name in _ENUMS and isinstance(value, int) else value
+
+
+def is_dispatched(op: Op) -> bool:
+    """False for the overloads that only TorchScript has."""
+    return _torch.has_kernel(op)
+
+
+@functools.cache
+def schema_of(op: Op) -> Schema:
+    return Schema(op)
+
+
+def results(value: Any) -> list[Any]:
+    """What an op returned, flattened."""
+    return [leaf for item in value for leaf in results(item)] if isinstance(value, list | tuple) else [value]
+
+
+def pack(template: Any, flat: Iterator[Any]) -> Any:
+    """Undo `results`."""
+    if isinstance(template, list | tuple):
+        items = [pack(item, flat) for item in template]
+        return items if isinstance(template, list) else tuple(items)
+    return next(flat)

@@ -1,0 +1,1 @@
+"""Everything with an effect: data, collectives, dispatch and the records of them."""

@@ -1,0 +1,176 @@
+"""A process a rank, on torch.distributed: gloo on CPUs, NCCL on GPUs."""
+
+import atexit
+import datetime
+import functools
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hp.errors import ShardingError, user_line
+from hp.layout import Coords, Mesh
+from hp.layout.moves import Hop
+from hp.runtime.backends.base import Backend, arrivals, assemble, transfers
+from hp.runtime.pieces import Shards, combine, take
+from hp.runtime.record import state
+
+# What gloo and NCCL both sum. Everything else travels as bytes and is reduced here; gloo's MAX loses NaN.
+SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+# Up to this many bytes a rank, one round in which each rank sends everything beats a ring's several.
+SMALL = 1 << 16
+
+
+def timeout() -> datetime.timedelta:
+    text = os.environ.get("HP_TIMEOUT") or "600"
+    try:
+        if (seconds := float(text)) > 0:
+            return datetime.timedelta(seconds=seconds)
+    except (ValueError, OverflowError):
+        pass
+    raise ShardingError(f"HP_TIMEOUT is {text!r}. Set it to the seconds that a collective may wait, such as 600.")
+
+
+def _start_job(device: torch.device) -> None:
+    kind = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    alone: Any = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(kind, timeout=timeout(), **alone)
+    atexit.register(_end_job)
+
+
+def _end_job() -> None:
+    _backends.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+_backends: dict[Mesh, "Distributed"] = {}
+
+
+def backend(mesh: Mesh) -> "Distributed":
+    found = _backends.get(mesh)
+    if found is None or found.world is not dist.group.WORLD:
+        if mesh.device.type == "cuda":
+            torch.cuda.set_device(mesh.device)
+        if not dist.is_initialized():
+            _start_job(mesh.device)
+        found = _backends[mesh] = Distributed(mesh)
+    return found
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@functools.lru_cache(maxsize=512)
+def _departures(hop: Hop) -> Any:
+    return transfers(hop, hop.source.mesh.local_coords[0], sending=True)
+
+
+class Distributed(Backend):
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__(mesh)
+        self.world = dist.group.WORLD
+        self.coords = mesh.local_coords[0]
+        self.groups: dict[frozenset[str], Any] = {}
+        self.timeout = timeout()
+
+    def rank(self, coords: Coords) -> int:
+        return self.mesh.ranks[self.mesh.index(coords, self.mesh.axis_names)]
+
+    def members(self, axes: Sequence[str], around: Coords) -> list[int]:
+        """The global ranks along `axes`, ascending, which is how a process group numbers them."""
+        return sorted(self.rank(around | coords) for coords in self.mesh.coords(axes))
+
+    def group(self, axes: Sequence[str]) -> Any:
+        """Made at first use. Every rank reaches a collective together, as `new_group` requires."""
+        key, mesh = frozenset(axes), self.mesh
+        if key not in self.groups:
+            if mesh.count(axes) == mesh.size:
+                self.groups[key] = self.world
+            else:
+                others = mesh.coords([axis for axis in mesh.axis_names if axis not in key])
+                rows = [self.members(axes, coords) for coords in others]
+                self.groups[key] = dist.new_subgroups_by_enumeration(rows, timeout=self.timeout)[0]
+        return self.groups[key]
+
+    def wait(self, work: Any, what: str, on_host: bool = True) -> None:
+        try:
+            work.wait(self.timeout) if on_host else work.wait()  # on a GPU, NCCL's watchdog keeps the time
+        except RuntimeError as error:
+            raise ShardingError(
+                f"rank {dist.get_rank()} gave up on {what} for {state.op} ({user_line()}): another rank has died, "
+                f"or didn't reach it within HP_TIMEOUT={self.timeout.total_seconds():g} s. Look for that rank's error, "
+                f"and run with HP_CHECK=1 to find ranks that take different paths. torch said: {error}"
+            ) from None
+
+    def start(self, hop: Hop, shards: Shards, spare: bool = False) -> Callable[[], Shards]:
+        shard = shards[0]
+        ring = hop.kind == "all_reduce" and (shard.is_cuda or shard.nbytes * self.mesh.count(hop.axes) > SMALL)
+        if ring and hop.reduction == "sum" and shard.dtype in SUMMABLE:
+            total = shard.contiguous() if spare else shard.clone(memory_format=torch.contiguous_format)
+            work, finish = self.group(hop.axes).allreduce([total]), lambda: total
+        elif ring:
+            work, finish = self._reduce_in_parts(hop, shard)
+        else:
+            work, finish = self._exchange(hop, shard)
+
+        def wait() -> Shards:
+            self.wait(work, f"the {hop.kind} over {hop.axes}", not shard.is_cuda)
+            return (finish(),)
+
+        return wait
+
+    def _exchange(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
+        (shape, came), me = arrivals(hop)[0], self.coords
+        going = {self.rank(peer): take(shard, piece.source) for peer, piece in _departures(hop)}
+        own = going.pop(self.rank(me), None)
+        work, got = self._swap(
+            hop.axes, shard, going, {self.rank(peer): piece.shape for peer, piece in came if peer != me}
+        )
+        return work, lambda: assemble(hop, shape, came, [got.get(self.rank(peer), own) for peer, _ in came], shard)
+
+    def _reduce_in_parts(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
+        """Each rank reduces one part, and then they trade parts."""
+        ranks, me = self.members(hop.axes, self.coords), dist.get_rank()
+        parts = dict(zip(ranks, shard.reshape(-1).tensor_split(len(ranks))))
+        work, terms = self._swap(hop.axes, shard, parts, dict.fromkeys(ranks, parts[me].shape))
+        self.wait(work, f"the all_reduce over {hop.axes}", not shard.is_cuda)
+        mine = combine(hop.reduction, list(terms.values()))
+        work, totals = self._swap(
+            hop.axes, shard, dict.fromkeys(ranks, mine), {r: part.shape for r, part in parts.items()}
+        )
+        return work, lambda: torch.cat(list(totals.values())).view(shard.shape)
+
+    def _swap(
+        self, axes: Sequence[str], like: torch.Tensor, going: dict[int, Any], coming: dict[int, Any]
+    ) -> tuple[Any, dict[int, Any]]:
+        """One uneven all-to-all of bytes. `going` has tensors and `coming` shapes, by global rank."""
+        ranks, width = self.members(axes, self.coords), like.dtype.itemsize
+        sent = [_bytes(going[rank]) for rank in ranks if rank in going] or [like.new_empty(0, dtype=torch.uint8)]
+        sizes = [math.prod(coming.get(rank, [0])) for rank in ranks]
+        buffer = like.new_empty(sum(sizes))
+        work = self.group(axes).alltoall_base(
+            _bytes(buffer),
+            sent[0] if len(sent) == 1 else torch.cat(sent),
+            [size * width for size in sizes],
+            [going[rank].nbytes if rank in going else 0 for rank in ranks],
+        )
+        return work, {rank: part.view(coming[rank]) for rank, part in zip(ranks, buffer.split(sizes)) if rank in coming}
+
+    def compare_notes(self, note: Any) -> list[Any]:
+        if dist.get_backend() == "fake":  # no other process exists
+            return [note]
+        device = self.mesh.device if dist.get_backend() == "nccl" else "cpu"
+        text = torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8, device=device)
+        axes, ranks, what = self.mesh.axis_names, range(self.mesh.size), "a check that ranks agree"
+        length = torch.tensor(len(text), device=device)
+        work, lengths = self._swap(axes, length, dict.fromkeys(ranks, length), dict.fromkeys(ranks, ()))
+        self.wait(work, what)
+        work, texts = self._swap(axes, text, dict.fromkeys(ranks, text), {r: (int(n),) for r, n in lengths.items()})
+        self.wait(work, what)
+        return [json.loads(bytes(texts[rank].tolist())) for rank in ranks]

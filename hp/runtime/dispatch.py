@@ -1,0 +1,227 @@
+"""Dispatch: look the call up by op, layouts and static arguments, and run what was decided for it."""
+
+import cmath
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp._torch import Op
+from hp.errors import ShardingError
+from hp.layout import Mesh
+from hp.ops import planner, table
+from hp.ops.factors import Plan, Steps
+from hp.ops.schema import Args, Kwargs, pack, results, schema_of
+from hp.runtime import agree, gradients, indirect
+from hp.runtime import value as values
+from hp.runtime.execute import Planned, Viewing
+from hp.runtime.gradients import Forward
+from hp.runtime.record import on_behalf_of, state
+from hp.runtime.tensor import ShardedTensor, wrap
+from hp.runtime.value import Plain, Value
+
+MOST_CALLS = 1 << 15
+
+
+class _OpFacts:
+    """What dispatch needs to know of an op on every call."""
+
+    def __init__(self, op: Op) -> None:
+        self.schema = schema = schema_of(op)
+        rule = planner.rule_for(op)
+        numeric = [name for name, kind in schema.types.items() if any(k in kind for k in ("number", "float", "Tensor"))]
+        self.loose = frozenset(numeric if rule and rule.any_number else ())
+        self.accumulates = op in gradients.ACCUMULATES
+        self.wants_like = bool(rule and rule.wants("like"))
+        self.asks_node = self.accumulates or self.wants_like
+
+
+class _Call:
+    """What was decided for one op on one set of layouts and static arguments."""
+
+    def __init__(self, facts: _OpFacts, args: Args, kwargs: Kwargs, operands: list[Value], forward: Any) -> None:
+        schema, supply = facts.schema, iter(operands)
+        self.op, self.layouts = schema.op, [value.layout for value in operands]
+        self.mesh = self.layouts[0].mesh
+        if other := next((layout for layout in self.layouts if layout.mesh is not self.mesh), None):
+            raise ShardingError(
+                f"{self.op} got tensors of two meshes: {self.layouts[0]} on {self.mesh}, and {other} on {other.mesh}. "
+                "Bring one across with hp.distribute(hp.gather(x), mesh, spec)."
+            )
+        bound = schema.bind(args, kwargs)
+        bound = schema.with_operands(
+            bound, [next(supply).operand if isinstance(x, torch.Tensor) else x for x in schema.operands(bound)]
+        )
+        how: Plan | Steps | None = None
+        self.run: Callable[[Args, Kwargs, list[Value]], Any]
+        if schema.reshapes_self and not _torch.is_composite(self.op):
+            self.run = indirect.Reshaping(schema)
+        elif self.op is torch.ops.aten.as_strided.default:
+            self.run = indirect.as_strided
+        else:
+            how, outs = planner.decide(self.op, bound, forward)
+            if isinstance(how, Plan):
+                self.run = (Viewing if schema.is_view else Planned)(schema, bound, how, outs)
+            elif isinstance(how, Steps):
+                self.run = indirect.Stepwise(schema, how, outs, self.layouts)
+            else:
+                self.run = indirect.OnWhole(schema, bound, self.layouts)
+        targets = getattr(self.run, "targets", self.layouts)
+        self.forward = Forward(
+            tuple(layout.reduced for layout in self.layouts if layout.split_axes),
+            tuple(
+                v.operand for v, target in zip(operands, targets) if set(v.layout.split_axes) - set(target.split_axes)
+            ),
+        )
+        made = how.out_layouts if isinstance(how, Plan) else ()
+        self.unsettled = isinstance(how, Steps) or any(out and (out.pending or out.owners) for out in made)
+        # The operands whose pending reductions, or owners, pass through to the results.
+        self.passed = [
+            k
+            for k, (old, new) in enumerate(zip(self.layouts, targets))
+            if made and old is new and old is not old.reduced
+        ]
+        self.careful = (
+            any(layout.dtype.is_complex for layout in self.layouts)
+            or self.op.namespace != "aten"
+            or torch.Tag.nondeterministic_seeded in self.op.tags
+            or "fft" in schema.name
+        )
+
+    def run_carefully(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        if torch.Tag.nondeterministic_seeded in self.op.tags:
+            agree.on_generator(self.mesh, self.op, schema_of(self.op).bind(args, kwargs))
+        with _torch.lazy_signs():
+            return self.run(args, kwargs, operands)
+
+
+_facts: dict[int, _OpFacts] = {}
+_calls: collections.OrderedDict[tuple[Any, ...], _Call] = collections.OrderedDict()
+table.ON_CHANGE += [_facts.clear, _calls.clear]
+
+
+def _mesh_of(items: Any) -> Mesh:
+    return next(x._value.layout.mesh for x in results(list(items)) if isinstance(x, ShardedTensor))
+
+
+def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], everything: Any) -> None:
+    """Add an argument to the key, and its tensors to `operands`."""
+    kind = type(item)
+    if kind is int and not loose or item is None:
+        key.append(item)
+    elif kind is list or kind is tuple:
+        key.append(list)
+        for element in item:
+            _describe(element, loose, key, operands, everything)
+        key.append(tuple)
+    elif isinstance(item, torch.Tensor):
+        value = item._value if isinstance(item, ShardedTensor) else Plain(item, _mesh_of(everything))
+        operands.append(value)
+        key.append(value.operand)
+    elif loose and kind in (int, float, complex):
+        key.append((kind, item == 0, cmath.isfinite(item)))
+    else:
+        key.append((kind, None if kind is torch.Generator else item))
+
+
+def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    facts = _facts.get(id(op)) or _facts.setdefault(id(op), _OpFacts(op))
+    key: list[Any] = [facts]
+    operands: list[Value] = []
+    kwargs = kwargs or {}
+    everything = (args, list(kwargs.values())) if kwargs else args
+    for name, item in zip(facts.schema.names, args):
+        if type(item) is ShardedTensor:
+            operands.append(item._value)
+            key.append(item._value.operand)
+        else:
+            _describe(item, name in facts.loose, key, operands, everything)
+    for name, item in kwargs.items():
+        key.append(name)
+        _describe(item, name in facts.loose, key, operands, everything)
+
+    forward: Any = ()
+    if facts.asks_node and (node := _torch.current_node()) is not None:
+        if type(node) is _torch.AccumulateGrad:
+            if (
+                facts.accumulates
+                and not state.op
+                and (done := gradients.accumulate(node.variable, op, args)) is not NotImplemented
+            ):
+                return done
+        elif facts.wants_like:
+            key.append(forward := gradients.forward_of(node).split)
+
+    call = _calls.get(frozen := tuple(key))
+    if call is None:
+        call = _calls[frozen] = _Call(facts, args, kwargs, operands, forward)
+        if len(_calls) > MOST_CALLS:
+            _calls.popitem(last=False)
+    if torch.is_grad_enabled():
+        gradients.note_forward(call.forward)
+    if not call.unsettled:
+        return call.run_carefully(args, kwargs, operands) if call.careful else call.run(args, kwargs, operands)
+    return _run_unsettled(call, args, kwargs, operands)
+
+
+def _run_unsettled(call: _Call, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+    """Run an op whose results may be pending."""
+    schema = schema_of(call.op)
+    known = [values.known(operands[k]) for k in call.passed] if not schema.is_view else []
+    result = call.run_carefully(args, kwargs, operands) if call.careful else call.run(args, kwargs, operands)
+    if call.passed and schema.is_view:
+        _link_views(call, args, kwargs, operands[0], result)
+    elif known and all(done and done.layout is call.layouts[k].reduced for k, done in zip(call.passed, known)):
+        _carry_known(call, args, kwargs, dict(zip(call.passed, known)), result)
+    if schema.written:
+        return result
+    node = _torch.current_node()
+    if node is not None and state.sync and not state.op and (gathered := gradients.forward_of(node).gathered):
+        with on_behalf_of(call.op, call.layouts):
+            result = pack(result, (gradients.scatter_early(x, gathered) for x in results(result)))
+    if not state.inside and any(map(_is_pending_scalar, results(result))):
+        with on_behalf_of(call.op, call.layouts):
+            result = pack(result, (_settled(x) if _is_pending_scalar(x) else x for x in results(result)))
+    return result
+
+
+def _is_pending_scalar(x: Any) -> bool:
+    return isinstance(x, ShardedTensor) and not x._value.layout.dims and bool(x._value.layout.pending)
+
+
+def _settled(x: ShardedTensor) -> ShardedTensor:
+    """Outside a transform a 0-d tensor is reduced at once, so that one rank alone may read it."""
+    value, layout = x._value, x._value.layout.reduced
+    if value.root is None:
+        return wrap(Value(value.operand.moved(layout), values.read(value, layout)))
+    values.refresh(view := values.mirror(value, layout))
+    return wrap(view)
+
+
+def _link_views(call: _Call, args: Args, kwargs: Kwargs, parent: Value, result: Any) -> None:
+    """Let views of a pending tensor share its one reduction."""
+    op, rest = call.op, args[1:]
+    for k, view in enumerate(results(result)):
+        if view._value.root is (parent.root or parent):
+            again = lambda done, k=k: results(dispatch(ShardedTensor, op, (), (wrap(done), *rest), kwargs))[k]._value
+            view._value.origin = parent, again
+
+
+def _carry_known(call: _Call, args: Args, kwargs: Kwargs, known: dict[int, Any], result: Any) -> None:
+    """The operands have been reduced already, so the result can be, without traffic. It stays pending all the same."""
+    if not isinstance(result, ShardedTensor) or getattr(call.run, "moves", True):
+        return
+    schema = schema_of(call.op)
+    bound = schema.bind(args, kwargs)
+    slots = schema.operands(bound)
+    for k, i in enumerate(i for i, x in enumerate(slots) if isinstance(x, torch.Tensor)):
+        if k in known:
+            slots[i] = wrap(values.copy(known[k], known[k].layout) if schema.written else known[k])
+    new_args, new_kwargs = schema.unbind(schema.with_operands(bound, slots))
+    with on_behalf_of(call.op, call.layouts, inside=True):
+        values.remember(result._value, dispatch(ShardedTensor, call.op, (), new_args, new_kwargs)._value)
+
+
+ShardedTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment, method-assign]

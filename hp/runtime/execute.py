@@ -1,0 +1,241 @@
+"""Carrying out a Plan: move the operands, run the kernel for each shard, wrap the results."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hp import _torch
+from hp.errors import ShardingError
+from hp.layout import Coords
+from hp.ops.factors import Plan
+from hp.ops.meta import Operand, dense_strides
+from hp.ops.schema import Args, Kwargs, Schema, pack, results
+from hp.runtime import rng
+from hp.runtime import value as values
+from hp.runtime.pieces import Shards, neutral
+from hp.runtime.record import on_behalf_of
+from hp.runtime.tensor import wrap
+from hp.runtime.value import Value
+
+
+class Lane(NamedTuple):
+    """One run of a kernel. Ranks that would compute the same thing share one."""
+
+    coords: Coords
+    slots: tuple[int, ...]  # the shard of each operand that it reads
+    ins: Sequence[Any]
+    outs: Sequence[Any]
+    shapes: tuple[Any, ...]  # of its results
+    idle: bool
+
+
+def lanes_of(ins: Sequence[Any], outs: Sequence[Any], skip_empty: bool = False) -> tuple[list[Lane], list[list[int]]]:
+    """The lanes, and for each result, the lane that makes each of its shards."""
+    layouts = [layout for layout in (*ins, *outs) if layout]
+    mesh = layouts[0].mesh
+    axes = mesh.ordered(axis for layout in layouts for axis in layout.axes)
+    lanes = []
+    for coords in mesh.slots(axes):
+        idle = skip_empty and any(
+            dim.axes and not dim.length(coords) for layout in ins if layout for dim in layout.dims
+        )
+        slots = tuple(mesh.slot(coords, layout.axes) for layout in ins if layout)
+        lanes.append(Lane(coords, slots, ins, outs, tuple(out and out.local_shape(coords) for out in outs), idle))
+    return lanes, [[mesh.slot(coords, axes) for coords in mesh.slots(out.axes)] if out else [0] for out in outs]
+
+
+class Here:
+    """A kernel's first argument; see `hp.ops.factors.Here`."""
+
+    __slots__ = ("coords", "ins", "outs", "shapes", "_call")
+
+    def __init__(self, lane: Lane, call: Any) -> None:
+        self.coords, _, self.ins, self.outs, self.shapes, _ = lane
+        self._call = call
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[0]
+
+    def call(self, *operands: Any, **changes: Any) -> Any:
+        return call_again(*self._call, operands, changes)
+
+
+def call_again(schema: Schema, args: Args, kwargs: Kwargs, operands: Sequence[Any], changes: Kwargs) -> Any:
+    new_args, new_kwargs = schema.unbind(schema.with_operands(schema.bind(args, kwargs), operands) | changes)
+    return schema.op(*new_args, **new_kwargs)
+
+
+class Planned:
+    """An op that makes new tensors, or writes to its operands, by a Plan."""
+
+    def __init__(self, schema: Schema, bound: Kwargs, plan: Plan, outs: Any) -> None:
+        self.schema, self.plan, self.run = schema, plan, _torch.fast(schema.op)
+        slots = schema.operands(bound)
+        self.present = [i for i, item in enumerate(slots) if isinstance(item, Operand)]
+        self.absent = len(self.present) < len(slots)
+        self.layouts = [slots[i].layout for i in self.present]
+        self.targets = [plan.in_layouts[i] for i in self.present]
+        self.moves = self.targets != self.layouts
+        self.written = [self.present.index(i) for i in schema.writes(bound) if i in self.present]
+        # Where the tensors sit among the arguments, if none is in a list or a keyword.
+        direct = [i for i, name in enumerate(schema.positional) if isinstance(bound[name], Operand)]
+        self.positions = direct if len(direct) == len(self.present) else None
+        flat = results(outs) if schema.returned else []
+        self.template = pack(outs, iter([None] * len(flat))) if flat else outs if outs == [] else None
+        self.single = isinstance(outs, torch.Tensor)
+        self.others = [None if isinstance(out, torch.Tensor) else out for out in flat]
+        device = max((slots[i] for i in self.present), key=lambda operand: operand.device.type != "cpu").device
+        self.operands: list[Any] = [
+            layout and Operand(layout, out.stride(), device if schema.is_view else out.device)
+            for layout, out in zip(plan.out_layouts, flat)
+        ]
+        self.offsets = [out.storage_offset() if layout else 0 for layout, out in zip(plan.out_layouts, flat)]
+        self.lanes, self.makers = lanes_of(plan.in_layouts, plan.out_layouts, plan.skip_empty)
+        if owners := self.written and self.targets[self.written[0]].owners:
+            mine = lambda lane: all(lane.coords[axis] == index for axis, index in owners)
+            self.lanes = [lane if mine(lane) else lane._replace(idle=True) for lane in self.lanes]
+        self.checked = False
+
+    def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        if self.written:
+            return self.writing(args, kwargs, operands)
+        return self.wrapped(self.compute(args, kwargs, self.fetch(operands)))
+
+    def fetch(self, operands: list[Value]) -> list[Shards]:
+        if not self.moves and not any((value.root or value).link for value in operands):
+            return [value.shards for value in operands]
+        with on_behalf_of(self.schema.op, self.layouts):
+            moved: dict[Any, Shards] = {}  # `x * x` moves x once
+            for pair in zip(operands, self.targets):
+                if pair not in moved:
+                    moved[pair] = values.read(*pair)
+            return [moved[pair] for pair in zip(operands, self.targets)]
+
+    def compute(self, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list[Any]:
+        """Each lane's results."""
+        if self.plan.draws:
+            return rng.draw(self, args, kwargs, shards)
+        if len(self.lanes) == 1:
+            lane = self.lanes[0]
+            made = [self.on_lane(lane, args, kwargs, [s[i] for s, i in zip(shards, lane.slots)])]
+        else:
+            ins = [[s[i] for s, i in zip(shards, lane.slots)] for lane in self.lanes]
+            for k in self.written:  # replicas are stored once, and so must be written once
+                seen = set()
+                for lane, mine in zip(self.lanes, ins):
+                    if not lane.idle:
+                        mine[k] = mine[k].clone() if lane.slots[k] in seen else mine[k]
+                        seen.add(lane.slots[k])
+            made = [self.on_lane(lane, args, kwargs, mine) for lane, mine in zip(self.lanes, ins)]
+        if not self.checked:
+            self.check(made)
+        return made
+
+    def on_lane(self, lane: Lane, args: Args, kwargs: Kwargs, shards: list[Any]) -> Any:
+        if lane.idle:
+            return None if self.written and all(self.schema.returned) else self.nothing(lane, shards[0])
+        kernel = self.plan.kernel
+        if kernel is None and self.positions is not None:
+            local = list(args)
+            for position, shard in zip(self.positions, shards):
+                local[position] = shard
+            return self.run(*local, **kwargs)
+        if self.absent:
+            filled = self.schema.operands(self.schema.bind(args, kwargs))
+            for i, shard in zip(self.present, shards):
+                filled[i] = shard
+            shards = filled
+        here = Here(lane, (self.schema, args, kwargs))
+        return kernel(here, *shards) if kernel else here.call(*shards)
+
+    def nothing(self, lane: Lane, like: torch.Tensor) -> list[Any]:
+        def filler(operand: Operand, shape: tuple[int, ...]) -> torch.Tensor:
+            layout = operand.layout
+            shard = like.new_empty_strided(
+                shape, dense_strides(shape, operand.order), dtype=layout.dtype, device=operand.device
+            )
+            return shard.fill_(neutral(layout.pending[0][1] if layout.pending else "sum", layout.dtype))
+
+        return [filler(o, shape) if o else other for o, shape, other in zip(self.operands, lane.shapes, self.others)]
+
+    def check(self, made: list[Any]) -> None:
+        """The first run of a plan shows whether its rule fits the kernel."""
+        for lane, result in zip(self.lanes, made):
+            for operand, shape, shard in zip(self.operands, lane.shapes, results(result) if not lane.idle else []):
+                if operand and shard is not None and (shard.shape != shape or shard.dtype != operand.layout.dtype):
+                    raise ShardingError(
+                        f"{self.schema.op} on {', '.join(map(str, self.targets))} should give {operand.layout}, whose "
+                        f"shard has shape {shape}, but its kernel made {shard.dtype} of shape {tuple(shard.shape)}. "
+                        "Its rule or its fake kernel is wrong."
+                    )
+        self.checked = True
+
+    def values(self, made: list[Any]) -> list[Any]:
+        made = [results(result) for result in made]
+        return [
+            Value(operand, tuple([made[lane][k] for lane in makers]))
+            if operand and made[0][k] is not None
+            else made[0][k]
+            for k, (operand, makers) in enumerate(zip(self.operands, self.makers))
+        ]
+
+    def wrapped(self, made: list[Any]) -> Any:
+        if self.single and len(made) == 1 and isinstance(made[0], torch.Tensor):
+            return wrap(Value(self.operands[0], (made[0],)))
+        return (
+            pack(self.template, (wrap(v) if isinstance(v, Value) else v for v in self.values(made)))
+            if self.operands
+            else self.template
+        )
+
+    def writing(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        with on_behalf_of(self.schema.op, self.layouts):
+            # An operand that has to move is written as a copy, which is then moved back.
+            moved = {
+                k: values.copy(operands[k], self.targets[k])
+                for k in self.written
+                if self.targets[k] is not self.layouts[k]
+            }
+            made = self.compute(args, kwargs, self.fetch([moved.get(k, value) for k, value in enumerate(operands)]))
+            for k in self.written:
+                values.write(operands[k], moved[k]) if k in moved else values.wrote(operands[k])
+        returned = self.schema.returned
+        if returned == ["self"]:
+            return args[0]
+        return own_arguments(self.schema, args, kwargs, None if all(returned) else self.wrapped(made))
+
+
+def own_arguments(schema: Schema, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    """`result`, but with the caller's own tensor wherever the op returns an argument that it wrote."""
+    if not any(schema.returned):
+        return result if schema.returned else None
+    bound, count = schema.bind(args, kwargs), len(schema.returned)
+    items = [bound[name] if name else result[k] for k, name in enumerate(schema.returned)]
+    return items[0] if count == 1 else tuple(items)
+
+
+class Viewing(Planned):
+    """An op whose results are views of its first operand."""
+
+    def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        base = operands[0]
+        if torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False), _torch.below_autograd():  # a view of a normal tensor is a normal tensor
+                return self(args, kwargs, operands)
+        source = values.mirror(base, self.targets[0]) if self.moves else base
+        try:
+            made = self.compute(args, kwargs, [source.shards])
+        except RuntimeError:  # a kernel gave the shards other strides than plain torch's, which this view can't take
+            source = values.mirror(base, self.targets[0])
+            made = self.compute(args, kwargs, [source.shards])
+        views = []
+        for view, offset in zip(self.values(made), self.offsets):
+            view.root, view.offset = source.root or source, base.offset + offset
+            views.append(wrap(view))
+            if view.shards[0].is_conj():
+                _torch.set_conj(views[-1], True)
+            if view.shards[0].is_neg():
+                _torch.set_neg(views[-1], True)
+        return views[0] if self.single else views

@@ -1,0 +1,221 @@
+"""Into, between and out of layouts."""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hp import _torch, trees
+from hp.errors import ShardingError
+from hp.layout import Layout, Mesh, P, boxes
+from hp.ops.meta import Operand
+from hp.runtime import agree
+from hp.runtime import value as values
+from hp.runtime.boundary import Request, move
+from hp.runtime.record import on_behalf_of, state
+from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, value_of, wrap
+from hp.runtime.value import Value
+
+
+def check_mesh(mesh: Any) -> None:
+    if not isinstance(mesh, Mesh):
+        raise ShardingError(f"{mesh!r} is not a mesh. Make one with hp.Mesh(shape, axis_names).")
+
+
+def layout_for(x: torch.Tensor, mesh: Mesh, spec: Any) -> Layout:
+    return Layout(mesh, x.shape, spec.spec if isinstance(spec, Layout) else spec, x.dtype)
+
+
+def plain_tensors(tree: Any, path: str) -> list[tuple[str, torch.Tensor]]:
+    inner = ((name, unwrap(x)[0]) for name, x in trees.named_leaves(tree, path) if isinstance(x, torch.Tensor))
+    return [(name, x) for name, x in inner if not isinstance(x, ShardedTensor)]
+
+
+def place(tree: Any, mesh: Mesh, specs: Any, path: str, request: Request) -> Any:
+    """Move each tensor that has a spec. One that occurs twice is moved once, so ties hold."""
+    done: dict[Any, torch.Tensor] = {}
+
+    def one(x: Any, spec: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or spec is None:
+            return x
+        key = id(x), layout_for(x, mesh, spec)
+        if key not in done:
+            done[key] = move(x, key[1], request)
+        return done[key]
+
+    return trees.map_with_specs(one, tree, specs, path)
+
+
+def distribute(tree: Any, mesh: Mesh, specs: Any, *, src: int | None = None) -> Any:
+    """Plain tensors to sharded copies. Each rank keeps its piece of values that all hold, or that rank `src` sends.
+
+    >>> x = hp.distribute(torch.arange(5.0), hp.Mesh((2,), ("x",)), hp.P("x"))
+    >>> hp.local_shards(x)
+    (tensor([0., 1., 2.]), tensor([3., 4.]))
+
+    `specs` is a prefix of `tree`, and None leaves a tensor as it is. Differentiable.
+    """
+    check_mesh(mesh)
+    if src is not None and src not in mesh.ranks:
+        raise ShardingError(f"src={src!r} is not a rank of {mesh}. Give one from 0 to {mesh.size - 1}.")
+    if mesh.backend == "distributed":
+        agree.on_tensors(mesh, plain_tensors(tree, "tree"), contents=src is None)
+    return place(tree, mesh, specs, "tree", Request("hp.distribute", src=src))
+
+
+def reshard(tree: Any, specs: Any) -> Any:
+    """Sharded tensors in other layouts. One that is in its layout already is returned itself. Differentiable.
+
+    >>> x = hp.distribute(torch.ones(4, 6), hp.Mesh((2,), ("x",)), hp.P("x"))
+    >>> hp.layout_of(hp.reshard(x, hp.P(None, "x")))
+    f32[4, 6@x]
+
+    Inside `shard`, a plain tensor is put on its mesh. Outside, it passes through, so that the same code runs unsharded.
+    """
+
+    def one(x: Any, spec: Any) -> Any:
+        layout = layout_or_none(x)
+        mesh = layout.mesh if layout else state.mesh
+        if not isinstance(x, torch.Tensor) or spec is None or mesh is None:
+            return x
+        return move(x, layout_for(x, mesh, spec), Request("hp.reshard"))
+
+    return trees.map_with_specs(one, tree, specs, "tree")
+
+
+def gather(tree: Any) -> Any:
+    """Sharded tensors to plain copies, whole on every rank. Plain tensors pass through. Differentiable.
+
+    >>> hp.gather({"x": hp.distribute(torch.arange(3), hp.Mesh((2,), ("x",)), hp.P("x"))})
+    {'x': tensor([0, 1, 2])}
+    """
+    return trees.map_tensors(lambda x: move(x, None, Request("hp.gather")), tree)
+
+
+def layout_of(tree: Any) -> Any:
+    """The layout of each sharded tensor, and None for each plain one.
+
+    >>> hp.layout_of(hp.distribute([torch.ones(4, 6)], hp.Mesh((2,), ("x",)), hp.P("x")))
+    [f32[4@x, 6]]
+    """
+    return trees.map_tensors(lambda x: (layout := layout_or_none(x)) and layout.fetched, tree)
+
+
+def local_shards(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A plain tensor for each rank that this process drives, in mesh order. They are outside autograd.
+
+    >>> hp.local_shards(hp.distribute(torch.arange(3), hp.Mesh((2,), ("x",)), hp.P("x")))
+    (tensor([0, 1]), tensor([2]))
+    """
+    if not isinstance(x, ShardedTensor):
+        raise ShardingError(
+            f"local_shards takes a sharded tensor, outside torch.func, not a {type(x).__name__}. "
+            "Make one with hp.distribute; hp.shard_map gives differentiable shards."
+        )
+    layout = x._value.layout.fetched
+    with _torch.below_autograd(), on_behalf_of("hp.local_shards", asked=True):
+        shards = values.read(value_of(x), layout)
+        slots = [layout.mesh.slot(coords, layout.axes) for coords in layout.mesh.local_coords]
+        first = {slot: rank for rank, slot in reversed(list(enumerate(slots)))}
+        return tuple(
+            shards[slot].detach() if first[slot] == rank else shards[slot].clone() for rank, slot in enumerate(slots)
+        )
+
+
+def _check_block(block: Any, shape: tuple[int, ...], layout: Layout, what: str) -> None:
+    if not isinstance(block, torch.Tensor) or isinstance(block, ShardedTensor):
+        raise ShardingError(f"{what} is a {type(block).__name__}. Give a plain tensor.")
+    if block.shape != shape or block.dtype != layout.dtype:
+        raise ShardingError(
+            f"{what} is {block.dtype} of shape {tuple(block.shape)}, but {layout} needs {layout.dtype} of shape {shape} there. "
+            "Give the layout the right shape and dtype; hp.Ragged describes shards of other sizes."
+        )
+
+
+def from_local(shards: Sequence[torch.Tensor], layout: Layout) -> ShardedTensor:
+    """A sharded tensor made of the shards that this process holds, in mesh order, with no copy. Differentiable.
+
+    >>> layout = hp.Layout(hp.Mesh((2,), ("x",)), (3,), hp.P("x"))
+    >>> hp.gather(hp.from_local((torch.zeros(2), torch.ones(1)), layout))
+    tensor([0., 0., 1.])
+    """
+    mesh, shards = layout.mesh, [shards] if isinstance(shards, torch.Tensor) else list(shards)
+    ranks = mesh.local_coords
+    if len(shards) != len(ranks):
+        raise ShardingError(
+            f"this process drives {len(ranks)} ranks of {mesh}, but got {len(shards)} shards. Give one for each."
+        )
+    for rank, (shard, coords) in enumerate(zip(shards, ranks)):
+        _check_block(shard, layout.local_shape(coords), layout, f"shards[{rank}]")
+    return _FromLocal.apply(layout, *shards)
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: Layout, *shards: torch.Tensor) -> ShardedTensor:
+        mesh, ctx.layout = layout.mesh, layout
+        kept: dict[int, torch.Tensor] = {}
+        memory = set()
+        for rank, (shard, coords) in enumerate(zip(shards, mesh.local_coords)):
+            slot = mesh.slot(coords, layout.axes)
+            real = not shard.is_meta and not state.tracer
+            if slot not in kept:
+                place = shard.data_ptr() if real else id(shard)  # two ranks can't share memory
+                kept[slot] = shard.detach().to(shard.device if shard.is_meta else mesh.device, copy=place in memory)
+                memory.add(place)
+            elif real and agree.checksum(shard) != agree.checksum(kept[slot]):
+                raise ShardingError(
+                    f"shards[{rank}] differs from that of another rank, but {layout} makes them replicas. "
+                    "Split a dim over that axis, or mark it as partial."
+                )
+        return wrap(Value(Operand(layout, None, kept[0].device), tuple(kept[slot] for slot in sorted(kept))))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        if any(kind != "sum" for _, kind in ctx.layout.pending):
+            raise ShardingError(f"from_local is not differentiable for {ctx.layout}. Reduce with hp.shard_map instead.")
+        return None, *local_shards(move(grad, ctx.layout.reduced, Request("hp.from_local")))
+
+
+def from_callback(layout: Layout, fn: Callable[[tuple[slice, ...]], Any]) -> ShardedTensor:
+    """A sharded tensor for which each rank reads only its own data: `fn` gets a tuple of slices and returns that block.
+
+    >>> layout = hp.Layout(hp.Mesh((2,), ("x",)), (4,), hp.P("x"), torch.int64)
+    >>> hp.local_shards(hp.from_callback(layout, lambda index: torch.arange(4)[index]))
+    (tensor([0, 1]), tensor([2, 3]))
+    """
+    mesh, split = layout.mesh, layout.reduced
+    value = values.blank(Operand(split), torch.empty(0, device=mesh.device))
+    for coords, shard in zip(mesh.slots(split.axes), value.shards):
+        for block in boxes.blocks(split, coords):
+            data = fn(block.index)
+            data = data if isinstance(data, torch.Tensor) else torch.tensor(data)
+            _check_block(data, block.shape, layout, f"the block for {block.index}")
+            shard[block.local].copy_(data.detach())
+    return wrap(value if split is layout else values.copy(value, layout))
+
+
+def specs_by_name(params: Mapping[str, Any], plan: Mapping[str, P]) -> dict[str, P]:
+    """A spec for each named tensor: that of the first pattern found in its name, or else replicated.
+
+    >>> hp.specs_by_name({"up.weight": ..., "up.bias": ...}, {r"weight$": hp.P("tp")})
+    {'up.weight': P('tp'), 'up.bias': P()}
+    """
+    names = list(dict(params))
+    for pattern, spec in plan.items():
+        if not isinstance(spec, P):
+            raise ShardingError(f"plan[{pattern!r}] is {spec!r}, not a spec. Write hp.P(...).")
+        try:
+            matched = any(re.search(pattern, name) for name in names)
+        except re.error as error:
+            raise ShardingError(
+                f"the plan's pattern {pattern!r} is not a regular expression ({error}). Write '.*' for any text."
+            ) from None
+        if not matched:
+            some = ", ".join(map(repr, itertools.islice(names, 8))) + ", ..." * (len(names) > 8)
+            raise ShardingError(
+                f"the plan's pattern {pattern!r} matches none of the names {some}. Mend it or remove it."
+            )
+    return {name: next((spec for pattern, spec in plan.items() if re.search(pattern, name)), P()) for name in names}

@@ -1,0 +1,188 @@
+"""ShardedTensor: the torch.Tensor that users hold. Dispatch gives it its ops."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp.errors import ShardingError
+from hp.layout import Layout
+from hp.ops.meta import Operand
+from hp.runtime import value as values
+from hp.runtime.record import on_behalf_of, state
+from hp.runtime.value import Value
+
+# torch functions that go wrong before they reach dispatch, and what runs in their place.
+OVERRIDES: dict[Any, Callable[..., Any]] = {}
+
+
+class ShardedTensor(torch.Tensor):
+    """A tensor that is split over a mesh. It has the global shape, and every torch op works on it.
+
+    >>> x = hp.distribute(torch.arange(6.0), hp.Mesh((2,), ("x",)), hp.P("x"))
+    >>> isinstance(x, hp.ShardedTensor), x.shape, (x * 2).tolist()
+    (True, torch.Size([6]), [0.0, 2.0, 4.0, 6.0, 8.0, 10.0])
+    """
+
+    _value: Value
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
+        raise ShardingError("make a ShardedTensor with hp.distribute, hp.from_local or hp.from_callback.")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.no_torch_function():
+            return OVERRIDES.get(func, func)(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotImplementedError("hp.runtime.dispatch replaces this")
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _torch.get_data(self)
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        if not isinstance(new, ShardedTensor):
+            layout = self._value.layout.reduced
+            fits = layout.shape == new.shape
+            with _torch.below_autograd():
+                source = values.Plain(new.detach(), layout.mesh)
+                new = wrap(values.copy(source, layout.replace(dtype=new.dtype) if fits else source.layout))
+        become(self, new)
+
+    # These read the data pointer, or run where dispatch is off, as inside `torch.tensor([a, b])`.
+    def tolist(self) -> Any:
+        return whole(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return whole(self).requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __float__(self) -> float:
+        return float(_element(self))
+
+    def __int__(self) -> int:
+        return int(_element(self))
+
+    def __complex__(self) -> complex:
+        return complex(_element(self))
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point or self.dtype.is_complex or self.numel() != 1:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self.item(), spec)
+            if self.ndim == 0 and (spec or _is_at_hand(self._value))
+            else format(repr(self), spec)
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        from hp.display import text
+
+        return text.tensor_repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
+            )
+        with _torch.below_autograd():
+            new = memo[id(self)] = wrap(values.copy(value_of(self), self._value.layout.fetched))
+        new.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+        vars(new).update(copy.deepcopy(_attributes(self), memo))
+        return new
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        layout = self._value.layout
+        if layout.mesh.backend == "distributed" and layout.axes:
+            raise ShardingError(
+                f"pickling {layout} would keep only this rank's shard. Use hp.save, or hp.gather it first."
+            )
+        with _torch.below_autograd():
+            shards = values.copy(self._value, layout.fetched).shards
+        return _unpickled, (layout.fetched, self.stride(), shards, self.requires_grad, _attributes(self))
+
+
+def _attributes(x: ShardedTensor) -> dict[str, Any]:
+    return {name: item for name, item in vars(x).items() if name != "_value"}
+
+
+def _unpickled(
+    layout: Layout, stride: Any, shards: Any, requires_grad: bool, attributes: dict[str, Any]
+) -> ShardedTensor:
+    x = wrap(Value(Operand(layout, stride, shards[0].device).moved(layout), shards))
+    vars(x).update(attributes)
+    x.requires_grad = requires_grad
+    return x
+
+
+def _is_at_hand(value: Value) -> bool:
+    return not value.layout.axes and not values.is_stale(value) and not state.tracer
+
+
+def wrap(value: Value) -> ShardedTensor:
+    operand = value.operand
+    layout = operand.layout
+    x = _torch.make_wrapper(
+        ShardedTensor, layout.shape, operand.stride, value.offset, None, layout.dtype, torch.strided, operand.device
+    )
+    x._value = value
+    return x
+
+
+def value_of(x: ShardedTensor) -> Value:
+    """While tracing, a tensor from outside gets a stand-in."""
+    return state.tracer.value_of(x) if state.tracer else x._value
+
+
+def become(x: ShardedTensor, other: ShardedTensor) -> None:
+    """Make `x` an alias of `other`, shape and all, keeping its identity and its place in autograd."""
+    with _torch.no_torch_function():
+        _torch.set_data(x, other)
+    x._value = other._value
+
+
+def whole(x: ShardedTensor) -> torch.Tensor:
+    """The global value, for Python to read. strict=True allows this."""
+    if state.tracer:
+        return state.tracer.guess(x._value.layout)
+    with _torch.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
+        return values.copy(x._value, x._value.layout.whole).shards[0]
+
+
+def _element(x: ShardedTensor) -> torch.Tensor:
+    if x.numel() != 1:
+        raise ValueError("only one element tensors can be converted to Python scalars")
+    return whole(x)
+
+
+def unwrap(x: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    """The tensor inside torch.func's wrappers, and which of its dims `x` shows; vmap hides the others."""
+    hidden = []
+    while _torch.is_wrapped(x):
+        hidden += [_torch.batch_dim(x)] * _torch.is_batched(x)
+        x = _torch.unwrap_once(x)
+    shown = list(range(len(x._value.layout.dims) if isinstance(x, ShardedTensor) else x.ndim))
+    for dim in reversed(hidden):
+        del shown[dim]
+    return x, shown
+
+
+def layout_or_none(x: Any) -> Layout | None:
+    """The layout of `x` as the caller sees it, or None if it is not sharded."""
+    if not isinstance(x, torch.Tensor):
+        return None
+    inner, shown = unwrap(x)
+    if not isinstance(inner, ShardedTensor):
+        return None
+    layout = inner._value.layout
+    return layout if inner is x else layout.permuted(shown)
+
+
+_torch.allow_foreach(ShardedTensor)

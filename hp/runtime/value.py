@@ -1,0 +1,238 @@
+"""Values: the shards behind a tensor, how they move, and how reads and writes reach every alias.
+
+Most views are local: each shard is a view of the base's shard, and torch does the aliasing. A view that can't
+be local is a view of a *mirror*, a copy of the base in a layout where it can. A mirror is filled when it is read,
+again if the base has been written since, and a write to it is copied back.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp.errors import ShardingError
+from hp.layout import Layout, Mesh
+from hp.layout.moves import Hop, route
+from hp.ops.meta import Operand, dense_strides
+from hp.runtime import agree, pieces
+from hp.runtime.backends import backend_of
+from hp.runtime.pieces import Shards
+from hp.runtime.record import note, state
+
+
+@dataclasses.dataclass
+class Link:
+    base: "Value"
+    seen: int = -1  # the base's count of writes when the mirror was last in step with it
+    asked: bool = False  # a spec asked for the mirror, so strict=True allows its traffic
+
+
+class Value:
+    root: "Value | None" = None  # for a view, the value that owns the memory
+    offset = 0  # where plain torch's view would start in its storage
+    writes = 0  # on a root. torch's version counter misses writes through `.data` and `_foreach_` ops
+    link: Link | None = None  # on a root that is a mirror
+    known: "tuple[int, Value] | None" = None  # itself fetched and reduced, as of that count of writes
+    origin: "tuple[Value, Callable[[Value], Value]] | None" = (
+        None  # on a pending view: its parent, and how to make it again
+    )
+
+    def __init__(self, operand: Operand, shards: Shards) -> None:
+        self.operand = operand
+        self.shards = shards  # one for each of `mesh.slots(layout.axes)`
+
+    @property
+    def layout(self) -> Layout:
+        return self.operand.layout
+
+
+class Plain(Value):
+    """A plain tensor as a replicated value. Writes to it go past hp, so torch must count them."""
+
+    def __init__(self, tensor: torch.Tensor, mesh: Mesh) -> None:
+        super().__init__(plain_operand(mesh, tensor.shape, tensor.stride(), tensor.dtype, tensor.device), (tensor,))
+        self.offset = int(tensor.storage_offset())
+
+    @property
+    def writes(self) -> int:
+        return _torch.version(self.shards[0]) + vars(self).get("own", 0)
+
+    @writes.setter
+    def writes(self, _: int) -> None:
+        self.own = vars(self).get("own", 0) + 1
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_operand(
+    mesh: Mesh, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Operand:
+    return Operand(Layout.replicated(mesh, shape, dtype), stride, device)
+
+
+def blank(operand: Operand, like: torch.Tensor) -> Value:
+    """A value with nothing in it yet."""
+    layout = operand.layout
+    shapes = [layout.local_shape(coords) for coords in layout.mesh.slots(layout.axes)]
+    return Value(
+        operand, tuple(like.new_empty_strided(s, dense_strides(s, operand.order), dtype=layout.dtype) for s in shapes)
+    )
+
+
+def run_hop(hop: Hop, shards: Shards, source: Layout, target: Layout, order: tuple[int, ...] = ()) -> Shards:
+    """One hop of the move from `source` to `target`. Dims keep their `order` in memory."""
+    if hop.local:
+        return pieces.local_hop(hop, shards)
+    entry = note(hop, source, target)
+    if shards[0].is_conj() or shards[0].is_neg():
+        shards = tuple(torch.empty_like(shard).copy_(shard) for shard in shards)
+    turned = order != tuple(sorted(order))
+    if turned:
+        hop, shards = hop.permuted(order), tuple(shard.permute(order) for shard in shards)
+    if state.tracer:
+        shards = state.tracer.collective(hop, shards, entry)
+    elif shards[0].is_meta or isinstance(shards[0], _torch.FakeTensor):
+        shards = blank(Operand(hop.target), shards[0]).shards
+    else:
+        if source.mesh.backend == "distributed" and agree.always():
+            agree.on_collective(source.mesh, agree.describe(hop, state.op))
+        shards = backend_of(source.mesh).start(hop, shards)()
+    return tuple(shard.permute([order.index(d) for d in range(len(order))]) for shard in shards) if turned else shards
+
+
+def refresh(value: Value) -> None:
+    """Bring a mirror, or a view of one, up to date."""
+    root = value.root or value
+    if link := root.link:
+        refresh(link.base)
+        if link.seen != (writes := (link.base.root or link.base).writes):
+            with state.set(asked=state.asked or link.asked):
+                fill(root, read(link.base, root.layout))
+            link.seen = writes
+            root.writes += 1
+
+
+def is_stale(value: Value) -> bool:
+    link = (value.root or value).link
+    return link is not None and (link.seen != (link.base.root or link.base).writes or is_stale(link.base))
+
+
+def known(value: Value) -> Value | None:
+    """The value with its reductions done, if some read has done them since the last write."""
+    if value.known and value.known[0] == (value.root or value).writes:
+        return value.known[1]
+    if value.origin and (parent := known(value.origin[0])) and parent.layout is value.origin[0].layout.reduced:
+        remember(value, view := value.origin[1](parent))
+        return view
+    return None
+
+
+def remember(value: Value, reduced: Value) -> None:
+    value.known = (value.root or value).writes, reduced
+
+
+def read(value: Value, target: Layout) -> Shards:
+    """The value's shards in another layout. They may share memory with it: don't write to them."""
+    refresh(value)
+    source = value.layout
+    if source is target:
+        return value.shards
+    settling, rest = route(source, target)
+    if settling:
+        origin = value.origin
+        if (
+            origin
+            and settling[-1].target is source.reduced
+            and origin[0].layout.numel <= source.numel
+            and not known(value)
+        ):
+            read(origin[0], origin[0].layout.reduced)  # it costs no more, and serves the parent's other views too
+        if (done := known(value)) and set(done.layout.pending) <= set(target.pending):
+            return read(done, target)
+    shards, order = value.shards, value.operand.order
+    for hop in settling:
+        shards = run_hop(hop, shards, source, target, order)
+    if settling:
+        remember(value, Value(value.operand.moved(settling[-1].target), shards))
+    for hop in rest:
+        shards = run_hop(hop, shards, source, target, order)
+    return shards
+
+
+def copy(value: Value, target: Layout) -> Value:
+    """The value in another layout, in memory of its own."""
+    shards, operand = read(value, target), value.operand.moved(target)
+    settling, rest = route(value.layout, target)
+    if not settling and rest and not rest[-1].local:  # they have just arrived, and nothing remembers them
+        return Value(operand, shards)
+    new = blank(operand, shards[0])
+    fill(new, shards)
+    return new
+
+
+def fill(value: Value, shards: Shards) -> None:
+    for mine, theirs in zip(value.shards, shards):
+        mine.copy_(theirs)
+
+
+def write(value: Value, new: Value) -> None:
+    """Overwrite `value`, which keeps its layout."""
+    fill(value, read(new, value.layout))
+    wrote(value)
+    if (
+        value.layout is not value.layout.reduced
+        and new.layout.fetched is new.layout
+        and not new.layout.pending
+        and not new.link
+    ):
+        remember(value, new)
+
+
+def wrote(value: Value) -> None:
+    """Tell the aliases of `value` that its shards have been written."""
+    root = value.root or value
+    root.writes += 1
+    if link := root.link:
+        if overlaps(link.base.operand):
+            raise ShardingError(
+                f"can't write through this view of {link.base.layout}: its elements share memory, and the view is not "
+                "local. Write to the base tensor, or clone() the view first."
+            )
+        with state.set(asked=state.asked or link.asked):
+            write(link.base, root)
+        link.seen = (link.base.root or link.base).writes
+
+
+def overlaps(operand: Operand) -> bool:
+    reach = 0
+    for step, size in sorted(zip(operand.stride, operand.layout.shape)):
+        if size > 1 and step <= reach:
+            return operand.layout.numel > 0
+        reach += (size - 1) * step
+    return False
+
+
+def mirror(value: Value, layout: Layout) -> Value:
+    new = blank(value.operand.moved(layout), value.shards[0])
+    new.link = Link(value)
+    return new
+
+
+def storage_of(value: Value) -> Value:
+    """The memory that plain torch would keep `value` in, whole on every rank, for `as_strided` to look at."""
+    root = value.root or value
+    while root.link and not root.link.asked:
+        root = root.link.base.root or root.link.base
+    operand: Any = root.operand
+    if not root.layout.axes:
+        return root
+    buffer = (
+        root.shards[0]
+        .new_empty(root.offset + operand.extent)
+        .as_strided(root.layout.shape, operand.stride, root.offset)
+    )
+    new = Value(Operand(root.layout.whole, operand.stride, operand.device), (buffer,))
+    new.link, new.offset = Link(root), root.offset
+    return new

@@ -1,0 +1,122 @@
+"""shard: run single-device code on a mesh."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from hp import _torch, trees
+from hp.errors import ShardingError
+from hp.layout import Mesh
+from hp.layout.layout import check_spec
+from hp.runtime import agree, record
+from hp.runtime.boundary import Request, keep_gradient_layout, move
+from hp.runtime.place import check_mesh, place, plain_tensors
+from hp.runtime.record import state
+from hp.runtime.tensor import layout_or_none, unwrap
+
+
+def check_specs(mesh: Mesh, specs: Any, path: str) -> None:
+    for name, spec in trees.named_leaves(specs, path):
+        try:
+            if spec is not None:
+                check_spec(mesh, getattr(spec, "spec", spec))
+        except ShardingError as error:
+            raise ShardingError(f"{name}: {error}") from None
+
+
+def per_argument(in_specs: Any, args: tuple[Any, ...]) -> Any:
+    """`in_specs` as a prefix of the positional arguments."""
+    if isinstance(in_specs, list | tuple) and len(in_specs) != len(args):
+        raise ShardingError(
+            f"in_specs has {len(in_specs)} entries, but the call has {len(args)} positional args. "
+            "Give an entry for each (None takes one as it comes), or one hp.P(...) for all."
+        )
+    return (in_specs,) if len(args) == 1 and not isinstance(in_specs, list | tuple) else in_specs
+
+
+def shard(
+    mesh: Mesh, in_specs: Any, out_specs: Any, *, strict: bool = False, allow: Iterable[str] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator: the function sees global shapes, and runs on the mesh.
+
+    >>> mesh = hp.Mesh((4,), ("tp",))
+    >>> @hp.shard(mesh, in_specs=(hp.P(), hp.P(None, "tp")), out_specs=hp.P(None, "tp"), strict=True)
+    ... def layer(x, w):
+    ...     return (x @ w).relu()
+    >>> hp.layout_of(layer(torch.ones(2, 3), torch.ones(3, 8)))
+    f32[2, 8@tp]
+
+    in_specs: an entry a positional argument, or one P for all. None takes a tensor as it comes.
+    out_specs: a prefix of the result. None leaves a tensor as it falls, except that a 0-d one is never pending.
+    strict: any collective or fallback that no spec and no `reshard` asked for raises.
+    allow: the kinds of collective, or "fallback", that `strict` lets through.
+    """
+    check_mesh(mesh)
+    check_specs(mesh, in_specs, "in_specs")
+    check_specs(mesh, out_specs, "out_specs")
+    allowed = frozenset([allow] if isinstance(allow, str) else allow)
+    if unknown := allowed - {*record.KINDS, "fallback"}:
+        raise ShardingError(f"allow names {sorted(unknown)}. The kinds are {', '.join(record.KINDS)} and fallback.")
+
+    def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
+        checked = False
+
+        @functools.wraps(fn, updated=())
+        def sharded(*args: Any, **kwargs: Any) -> Any:
+            nonlocal checked
+            if mesh.backend == "distributed" and not state.tracer and (not checked or agree.always()):
+                agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
+                checked = True
+            inner = place(args, mesh, per_argument(in_specs, args), "args", Request("hp.shard", linked=True))
+            moved = []
+            for old, new in zip(trees.tensors((args, kwargs)), trees.tensors((inner, kwargs))):
+                if old is new:
+                    keep_gradient_layout(old)
+                else:
+                    moved.append((old, new, _writes(new)))
+            limit = state.allowed if not strict else allowed if state.allowed is None else allowed & set(state.allowed)
+            # Under torch.func, the backward of a write through a view would otherwise go through as_strided.
+            with state.set(inside=True, mesh=mesh, allowed=limit), _torch.replay_views(True):
+                out = fn(*inner, **kwargs)
+                for old, new, writes in moved:
+                    if _writes(new) != writes:
+                        _tell_autograd(old, new)
+                return trees.map_tensors(_settled, place(out, mesh, out_specs, "result", Request("hp.shard")))
+
+        vars(sharded)["mesh"] = mesh
+        return sharded
+
+    return decorate
+
+
+def _writes(x: torch.Tensor) -> int:
+    return _torch.version(x) if _torch.is_wrapped(x) else _torch.version(unwrap(x)[0])
+
+
+def _tell_autograd(old: torch.Tensor, new: torch.Tensor) -> None:
+    """An argument that had to move was written. Its data has reached the caller's tensor; its history must too."""
+    if new.shape != old.shape:
+        raise ShardingError(
+            f"the function changed the shape of an argument in place, from {tuple(old.shape)} to {tuple(new.shape)}, which "
+            "can't reach the caller's tensor, as that was moved. Pass it in the layout of its spec, or return a view."
+        )
+    tracked = (
+        _torch.is_wrapped(new)
+        or _torch.in_forward_ad()
+        or (new.requires_grad and not (old.is_leaf and old.requires_grad))
+    )
+    if tracked:
+        layout = layout_or_none(old)
+        old.copy_(move(new, layout and layout.reduced, Request("hp.shard")))
+    else:
+        torch.autograd.graph.increment_version(old)
+
+
+def _settled(x: torch.Tensor) -> torch.Tensor:
+    """A result that one rank alone may read: fetched, and reduced if it is 0-d."""
+    layout = layout_or_none(x)
+    if layout is None:
+        return x
+    return move(x, layout.fetched if layout.dims else layout.reduced, Request("hp.shard", linked=bool(layout.owners)))
