@@ -1,0 +1,185 @@
+"""Ops that move elements along a dim, or treat them by their position. At most a halo travels, except in a flip."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from hp._torch import Op
+from hp.layout import Coords, Dim, Layout
+from hp.layout.dim import Span
+from hp.ops.factors import ANY, Factors, Here, Plan, Run, Steps, dims, wrap_dim
+from hp.ops.schema import schema_of
+from hp.ops.table import rule
+
+aten = torch.ops.aten
+
+
+def in_one_piece(dim: Dim) -> Dim:
+    """`dim`, or a dim over the same axes of which each rank holds one span."""
+    return dim if len(dim) == 1 else dim.contiguous()
+
+
+def with_spans(dim: Dim, size: int, spans: Iterable[Span]) -> Dim:
+    """A dim of `size` over the axes of `dim`, of which each rank holds the given span."""
+    return Dim([dim.contiguous(size)[0].with_spans(tuple(spans))])
+
+
+def fitted(shard: torch.Tensor, have: dict[int, Span], want: dict[int, Span], value: Any = 0) -> torch.Tensor:
+    """A new tensor with the spans `want` of some dims, from one with the spans `have`. What it lacks is `value`."""
+    pads = [0] * 2 * shard.ndim
+    for d, (start, stop) in want.items():
+        low, high = max(start, have[d][0]), min(stop, have[d][1])
+        shard = shard.narrow(d, low - have[d][0], high - low) if high > low else shard.narrow(d, 0, 0)
+        pads[2 * d : 2 * d + 2] = (stop - high, low - start) if high > low else (stop - start, 0)
+    return aten.constant_pad_nd(shard, pads[::-1], value)
+
+
+def _margins(x: Layout, pad: Sequence[int]) -> dict[int, Span]:
+    """What is added before and after each dim that changes."""
+    return {x.ndim - 1 - i // 2: (pad[i], pad[i + 1]) for i in range(0, len(pad), 2) if pad[i] or pad[i + 1]}
+
+
+@rule("constant_pad_nd")
+def constant_pad(x: Layout, pad: Sequence[int], value: Any, *, out: torch.Tensor) -> Plan:
+    """Every element stays where it is. The ranks at the two ends take the margins."""
+    margins = _margins(x, pad)
+    source = result = x if value == 0 and all(kind == "sum" for _, kind in x.pending) else x.reduced
+    for d, (before, _) in margins.items():
+        dim, size = in_one_piece(x.dims[d]), out.shape[d]
+        cuts = [cut and (size if cut == dim.size else min(max(cut + before, 0), size)) for cut, _ in dim[0].spans]
+        source = source.with_dim(d, dim)
+        result = result.with_dim(d, with_spans(dim, size, itertools.pairwise([*cuts, size])))
+
+    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
+        own = {d: source.dims[d][0].span(here.coords) for d in margins}
+        have = {d: (start + margins[d][0], stop + margins[d][0]) for d, (start, stop) in own.items()}
+        return fitted(shard, have, {d: result.dims[d][0].span(here.coords) for d in margins}, value)
+
+    return Plan((source,), (result,), kernel if any(x.dims[d].axes for d in margins) else None)
+
+
+def _edges(x: torch.Tensor, padded: torch.Tensor, d: int, before: int, after: int, reflects: bool) -> Any:
+    """Each margin of `padded`, with the part of `x` that fills it."""
+    size = x.shape[d]
+    if before > 0:
+        yield padded.narrow(d, 0, before), x.narrow(d, 1, before) if reflects else x.narrow(d, 0, 1)
+    if after > 0:
+        edge = x.narrow(d, size - 1 - after, after) if reflects else x.narrow(d, size - 1, 1)
+        yield padded.narrow(d, padded.shape[d] - after, after), edge
+
+
+def _pad_one(x: torch.Tensor, d: int, before: int, after: int) -> torch.Tensor:
+    return aten.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - d) + [before, after])
+
+
+_EDGE_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)]
+
+
+@rule(*_EDGE_PADS)
+def edge_pad(x: Layout, padding: Sequence[int], *, op: Op) -> Factors | Steps:
+    margins, reflects = _margins(x, padding), "reflection" in schema_of(op).name
+    if not any(x.dims[d].axes for d in margins):
+        return Factors([dims(x)], [dims(x)], whole=dims(x)[list(margins)])
+
+    def steps(run: Run, x: torch.Tensor) -> torch.Tensor:
+        for d, (before, after) in margins.items():
+            padded = _pad_one(x, d, max(before, 0), max(after, 0))
+            for margin, edge in _edges(x, padded, d, before, after, reflects):
+                margin.copy_(edge.flip(d))
+            x = _pad_one(padded, d, min(before, 0), min(after, 0)) if min(before, after) < 0 else padded
+        return x
+
+    return Steps(steps)
+
+
+@rule(*(f"{name}_backward" for name in _EDGE_PADS))
+def edge_pad_backward(grad: Layout, x: Layout, padding: Sequence[int], *, op: Op) -> Factors | Steps:
+    margins, reflects = _margins(x, padding), "reflection" in schema_of(op).name
+    if not any(x.dims[d].axes or grad.dims[d].axes for d in margins):
+        return Factors([dims(x)] * 2, [dims(x)], whole=dims(x)[list(margins)], unread=[1])
+
+    def steps(run: Run, grad: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        for d, (before, after) in margins.items():
+            padded = _pad_one(grad, d, -min(before, 0), -min(after, 0)) if min(before, after) < 0 else grad
+            grad = _pad_one(padded, d, -max(before, 0), -max(after, 0))
+            for margin, edge in _edges(grad, padded, d, before, after, reflects):
+                edge.add_(margin.flip(d) if reflects else margin.sum(d, keepdim=True))
+        return grad
+
+    return Steps(steps)
+
+
+@rule("flip")
+def flip(x: Layout, over: Sequence[int]) -> Plan:
+    """Each rank fetches the mirror image of its own span."""
+    source = result = x
+    for d in (wrap_dim(d, x.ndim) for d in over if x.ndim):
+        dim = in_one_piece(x.dims[d])
+        mirrored = [(dim.size - stop, dim.size - start) for start, stop in dim[0].spans]
+        source, result = source.with_dim(d, with_spans(dim, dim.size, mirrored)), result.with_dim(d, dim)
+    return Plan((source,), (result,))
+
+
+@rule("roll")
+def roll(x: Layout, shifts: Sequence[int], over: Sequence[int]) -> Factors | Steps:
+    if not x.numel or not any(x.dims[d].axes for d in over or range(x.ndim)):
+        return Factors([dims(x)], [dims(x)], passes=ANY)
+    if not over:
+        return Steps(lambda run, t: run.move(run.call(t.reshape(-1), dims=[0]).reshape(x.shape), x))
+
+    def steps(run: Run, x: torch.Tensor) -> torch.Tensor:
+        for shift, d in zip(shifts, over):
+            size, layout = x.shape[d], run.layout(x).reduced
+            layout = layout.with_dim(d, in_one_piece(layout.dims[d]))
+            source, x = run.move(x, layout), run.local(lambda here, t: t.new_empty(here.shape), layout, x)
+            head = shift % size
+            x.narrow(d, 0, head).copy_(source.narrow(d, size - head, head))
+            x.narrow(d, head, size - head).copy_(source.narrow(d, 0, size - head))
+        return x
+
+    return Steps(steps)
+
+
+@rule("repeat")
+def repeat(x: Layout, repeats: Sequence[int], *, out: torch.Tensor) -> Plan:
+    """Each rank repeats its own part, which interleaves a split dim."""
+    own = [Dim.whole(1)] * (out.ndim - x.ndim) + list(x.dims)
+    return Plan((x,), (x.replace(dims=[Dim.flatten([Dim.whole(n), dim]) for n, dim in zip(repeats, own)]),))
+
+
+def _diagonals(layout: Layout, coords: Coords, device: torch.device) -> torch.Tensor:
+    """The diagonal that each element of a rank's part of a matrix is on."""
+    rows, columns = (
+        torch.cat([torch.arange(*run, device=device) for run in dim.runs(coords) or [(0, 0)]])
+        for dim in layout.dims[-2:]
+    )
+    return columns - rows[:, None]
+
+
+@rule("tril triu")
+def triangle(x: Layout, diagonal: int, *, op: Op) -> Plan:
+    x = x.reduced
+
+    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
+        if all(len(dim) == 1 for dim in x.dims[-2:]):
+            row, column = (dim[0].span(here.coords)[0] for dim in x.dims[-2:])
+            return here.call(shard, diagonal=diagonal + row - column)
+        on = _diagonals(x, here.coords, shard.device)
+        return shard.masked_fill(on > diagonal if op is aten.tril.default else on < diagonal, 0)
+
+    return Plan((x,), (x,), kernel if any(dim.axes for dim in x.dims[-2:]) else None)
+
+
+@rule("eye.out eye.m_out")
+def eye(n: int, *, operands: list[Layout], out: torch.Tensor) -> Plan | None:
+    x = operands[0].reduced
+    kernel = lambda here, shard: shard.copy_(_diagonals(x, here.coords, shard.device) == 0)
+    return Plan((x,), (x,), kernel) if x.shape == out.shape else None
+
+
+@rule("zeros.out ones.out full.out")
+def filled(*, op: Op, operands: list[Layout], out: torch.Tensor, bound: dict[str, Any]) -> Steps | None:
+    value = bound.get("fill_value", int(op is aten.ones.out))
+    return Steps(lambda run, x: x.fill_(value)) if operands[0].shape == out.shape else None
