@@ -25,7 +25,7 @@ class Here(Protocol):
     def shape(self) -> tuple[int, ...]:
         """The local shape of the first result."""
 
-    def call(self, *operands: Any, **changes: Any) -> Any:
+    def call(self, /, *operands: Any, **changes: Any) -> Any:
         """The op itself on these operands, with some static arguments changed by name."""
 
 
@@ -46,7 +46,7 @@ class Run(Protocol):
     def read(self, x: torch.Tensor) -> Any:
         """`x.tolist()`, for sizes that depend on data."""
 
-    def call(self, *operands: Any, **changes: Any) -> Any:
+    def call(self, /, *operands: Any, **changes: Any) -> Any:
         """The op again, on these operands, with some static arguments changed by name."""
 
 

@@ -76,6 +76,8 @@ def _apply(
     op = schema.functional if derived else schema.op
     how = rule(visible, {"op": op, "out": outs, "like": like, "operands": seen, "bound": visible})
     if isinstance(how, Factors):
+        if outs is NotImplemented and op.namespace == "aten":
+            return None  # torch has no meta kernel for it
         if outs is NotImplemented:
             raise ShardingError("its results' shapes are unknown. Give the op a fake kernel, with `register_fake`.")
         target = writes[0] if writes and schema.written else None

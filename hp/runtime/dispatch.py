@@ -117,7 +117,8 @@ def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], eve
             _describe(element, loose, key, operands, everything)
         key.append(tuple)
     elif isinstance(item, torch.Tensor):
-        value = item._value if isinstance(item, ShardedTensor) else Plain(item, _mesh_of(everything))
+        mesh = operands[0].layout.mesh if operands else _mesh_of(everything)  # once: a list may hold hundreds
+        value = item._value if isinstance(item, ShardedTensor) else Plain(item, mesh)
         operands.append(value)
         key.append(value.operand)
     elif loose and kind in (int, float, complex):

@@ -58,7 +58,7 @@ class Here:
     def shape(self) -> tuple[int, ...]:
         return self.shapes[0]
 
-    def call(self, *operands: Any, **changes: Any) -> Any:
+    def call(self, /, *operands: Any, **changes: Any) -> Any:
         return call_again(*self._call, operands, changes)
 
 

@@ -66,7 +66,7 @@ class Run:
     def read(self, x: torch.Tensor) -> Any:
         return x.tolist() if not isinstance(x, ShardedTensor) else whole(x).tolist()
 
-    def call(self, *operands: Any, **changes: Any) -> Any:
+    def call(self, /, *operands: Any, **changes: Any) -> Any:
         return call_again(self.schema, (), self.bound, operands, changes)
 
 
