@@ -41,7 +41,7 @@ def test_sharded_equals_unsharded(name):
         (lambda x: F.pad(x, (2, 3), "reflect"), 0),
         (lambda x: x.tril(5), 0),
         (lambda x: x.repeat(2, 3), 0),
-        (lambda x: F.pad(x, (2, 3), "replicate"), 1.5),  # the all_reduce of one column
+        (lambda x: F.pad(x, (2, 3), "replicate"), 0),
         (lambda x: F.pad(x, (0, 1))[:, 1:] * x, 1),
         (lambda x: x.roll(-2, 1), 2),
     ],

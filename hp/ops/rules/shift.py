@@ -32,7 +32,8 @@ def fitted(shard: torch.Tensor, have: dict[int, Span], want: dict[int, Span], va
     for d, (start, stop) in want.items():
         low, high = max(start, have[d][0]), min(stop, have[d][1])
         shard = shard.narrow(d, low - have[d][0], high - low) if high > low else shard.narrow(d, 0, 0)
-        pads[2 * d : 2 * d + 2] = (stop - high, low - start) if high > low else (stop - start, 0)
+        at = 2 * (d % shard.ndim)
+        pads[at : at + 2] = (stop - high, low - start) if high > low else (stop - start, 0)
     return aten.constant_pad_nd(shard, pads[::-1], value)
 
 
@@ -87,11 +88,20 @@ def edge_pad(x: Layout, padding: Sequence[int], *, op: Op) -> Factors | Steps:
         for d, (before, after) in margins.items():
             padded = _pad_one(x, d, max(before, 0), max(after, 0))
             for margin, edge in _edges(x, padded, d, before, after, reflects):
-                margin.copy_(edge.flip(d))
+                margin.copy_(
+                    edge.flip(d) if reflects else edge.repeat([margin.shape[d] if k == d else 1 for k in range(x.ndim)])
+                )
             x = _pad_one(padded, d, min(before, 0), min(after, 0)) if min(before, after) < 0 else padded
         return x
 
     return Steps(steps)
+
+
+def _summed_at(run: Run, margin: torch.Tensor, edge: Layout, d: int) -> torch.Tensor:
+    """The sum of a margin, taken by the rank that owns the edge, so that nothing is left pending."""
+    size = margin.shape[d]
+    near = run.move(margin, edge.with_dim(d, Dim.flatten([Dim.whole(size), edge.dims[d]])))
+    return run.local(lambda here, shard: shard.unflatten(d, (size, here.shape[d])).sum(d), edge, near)
 
 
 @rule(*(f"{name}_backward" for name in _EDGE_PADS))
@@ -105,7 +115,7 @@ def edge_pad_backward(grad: Layout, x: Layout, padding: Sequence[int], *, op: Op
             padded = _pad_one(grad, d, -min(before, 0), -min(after, 0)) if min(before, after) < 0 else grad
             grad = _pad_one(padded, d, -max(before, 0), -max(after, 0))
             for margin, edge in _edges(grad, padded, d, before, after, reflects):
-                edge.add_(margin.flip(d) if reflects else margin.sum(d, keepdim=True))
+                edge.add_(margin.flip(d) if reflects else _summed_at(run, margin, run.layout(edge).reduced, d))
         return grad
 
     return Steps(steps)
