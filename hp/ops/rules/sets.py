@@ -1,0 +1,65 @@
+"""Tensors as sets: membership and distinct values."""
+
+from typing import Any
+
+import torch
+
+from hp.layout import Dim, Layout
+from hp.ops.factors import Factors, Here, Run, Steps, dims
+from hp.ops.table import rule
+
+
+@rule("isin")
+def isin(elements: Any, test: Any, *, invert: bool, operands: list[Layout], out: torch.Tensor) -> Factors | Steps:
+    """The elements keep their layout. Of a split test set and the answers, the smaller travels."""
+    x = elements.reduced if isinstance(elements, Layout) else Layout.replicated(test.mesh, (), out.dtype)
+    parts = test.reduced.without(x.split_axes) if isinstance(test, Layout) else None
+    if not parts or not parts.split_axes or parts.shard_bytes * x.dtype.itemsize <= x.shard_bytes:
+        return Factors([dims(x) if isinstance(elements, Layout) else None, None][: len(operands)], [dims(x)])
+    answer = x.replace(dtype=out.dtype)
+    found = answer.replace(pending=dict.fromkeys(parts.split_axes, "min" if invert else "max"))
+
+    def steps(run: Run, *xs: torch.Tensor) -> torch.Tensor:
+        moved = map(run.move, xs, [x, parts][-len(xs) :])
+        return run.move(run.local(lambda here, *shards: here.call(*shards), found, *moved), answer)
+
+    return Steps(steps)
+
+
+def _sorted_runs(here: Here, shard: torch.Tensor) -> Any:
+    """For each element, the place of its value among the shard's distinct ones; and how many those are."""
+    values, order = shard.flatten().sort(stable=True)
+    starts = torch.ones_like(values, dtype=torch.bool)
+    starts[1:] = values[1:] != values[:-1]
+    runs = torch.empty_like(order).scatter_(0, order, starts.cumsum(0) - 1)
+    return runs.view(shard.shape), starts.sum().view(1)
+
+
+def _distinct(here: Here, shard: torch.Tensor, runs: torch.Tensor) -> Any:
+    runs = runs.flatten()
+    counts = runs.new_zeros(here.shape).index_add_(0, runs, torch.ones_like(runs))
+    return shard.new_empty(here.shape).scatter_(0, runs, shard.flatten()), counts
+
+
+@rule("_unique _unique2")
+def unique(x: Layout, return_inverse: bool, *, return_counts: bool | None = None) -> Steps | None:
+    """Only each rank's distinct values travel, and the inverse is split as `x` is."""
+    if not x.split_axes or x.dtype.is_complex:
+        return None
+    mesh, axes, indices = x.mesh, x.split_axes, x.reduced.replace(dtype=torch.long)
+
+    def steps(run: Run, data: torch.Tensor) -> Any:
+        data = run.move(data, x.reduced)
+        one_each = Layout.of(mesh, [Dim.chunked(mesh, mesh.count(axes), axes)], torch.long)
+        runs, sizes = run.local(_sorted_runs, [indices, one_each], data)
+        ragged = Layout.of(mesh, [Dim.ragged(mesh, run.read(sizes), axes)], torch.long)
+        offers, counts = run.local(_distinct, [ragged.replace(dtype=x.dtype), ragged], data, runs)
+        values, places = torch.unique(run.move(offers, run.layout(offers).whole), return_inverse=True)
+        inverse, totals = places.new_empty(0), places.new_empty(0)
+        if return_inverse or return_counts:
+            inverse = run.local(lambda here, mine, runs: mine[runs], indices, run.move(places, ragged), runs)
+        if return_counts:
+            totals = places.new_zeros(values.shape).index_add_(0, places, run.move(counts, ragged.whole))
+        return (values, inverse) if return_counts is None else (values, inverse, totals)
+
+    return Steps(steps)
