@@ -1,0 +1,45 @@
+"""Reading at indices: embeddings, gather and their kin."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hp
+from hp.testing import assert_matches
+from tests.helpers import assert_equal, kinds, put, square, traffic
+
+randn = torch.randn
+
+
+def ints(high, *shape, low=0):
+    return torch.randint(low, high, shape)
+
+
+CASES = {
+    "embedding": lambda: (F.embedding, ints(12, 4, 3), randn(12, 4)),
+    "padding_idx": lambda: (lambda i, w: F.embedding(i, w, padding_idx=2), ints(4, 6, 2), randn(6, 3)),
+    "by frequency": lambda: (lambda i, w: F.embedding(i, w, 1, scale_grad_by_freq=True), ints(4, 8), randn(4, 3)),
+    "one token": lambda: (F.embedding, ints(3), randn(3, 2)),
+    "no tokens": lambda: (F.embedding, ints(3, 0, 2), randn(3, 2)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_sharded_equals_unsharded(name):
+    assert_matches(*CASES[name](), examples=25, fallback=False)
+
+
+def test_a_split_vocabulary_sends_nothing_forward_or_backward():
+    tokens, table = ints(10, 4, 3), randn(10, 6, requires_grad=True)
+    weight = put(table, "y", mesh=square())
+    out, log = traffic(F.embedding, put(tokens, "x", mesh=square()), weight)
+    assert (str(hp.layout_of(out)), kinds(log)) == ("f32[4@x, 3, 6]{sum@y}", [])
+    (grad,), log = traffic(torch.autograd.grad, out, weight, put(torch.ones(4, 3, 6), "x", mesh=square()))
+    assert (str(hp.layout_of(grad)), kinds(log)) == ("f32[10@y, 6]{sum@x}", [])
+    assert_equal(grad, torch.autograd.grad(F.embedding(tokens, table).sum(), table)[0])
+
+
+@pytest.mark.parametrize("token", [-1, 3, 99])
+def test_a_token_out_of_range_raises_on_every_rank(backend, token):
+    with pytest.raises(IndexError, match="out of range"):
+        F.embedding(torch.tensor([0, token]), put(randn(3, 2), "x"))
