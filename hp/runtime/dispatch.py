@@ -114,7 +114,11 @@ def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], eve
     elif kind is list or kind is tuple:
         key.append(list)
         for element in item:
-            _describe(element, loose, key, operands, everything)
+            if type(element) is ShardedTensor:
+                operands.append(element._value)
+                key.append(element._value.operand)
+            else:
+                _describe(element, loose, key, operands, everything)
         key.append(tuple)
     elif isinstance(item, torch.Tensor):
         mesh = operands[0].layout.mesh if operands else _mesh_of(everything)  # once: a list may hold hundreds

@@ -91,14 +91,14 @@ class Stepwise:
         with on_behalf_of(schema.op, self.layouts, inside=True):
             result = self.fn(run, *slots)
             if self.wanted:
-                roots = [value.root or value for value in operands]
+                roots = {value.root or value for value in operands}
                 result = pack(
                     result,
                     (self.conform(run, x, want, roots) for x, want in zip(results(result), self.wanted, strict=True)),
                 )
         return own_arguments(schema, args, kwargs, result)
 
-    def conform(self, run: Run, x: Any, want: Any, roots: list[Value]) -> Any:
+    def conform(self, run: Run, x: Any, want: Any, roots: set[Value]) -> Any:
         """A result as torch would give it: of its dtype, with its strides, and aliasing nothing."""
         if not want or x is None:
             return x
@@ -107,7 +107,7 @@ class Stepwise:
         value = run.value(x if x.dtype == dtype else x.to(dtype))
         root = value.root or value
         turned = any(size > 1 and a != b for size, a, b in zip(shape, value.operand.stride, stride))
-        if turned or root.link or value.layout.owners or any(root is other for other in roots):
+        if turned or root.link or value.layout.owners or root in roots:
             source, value = (
                 value,
                 values.blank(Operand(value.layout.fetched, stride, value.operand.device), value.shards[0]),
@@ -117,7 +117,7 @@ class Stepwise:
         new = Value(Operand(value.layout, stride, value.operand.device), value.shards)
         if done := values.known(value):
             values.remember(new, done)
-        roots.append(root)
+        roots.add(root)
         return wrap(new)
 
 
