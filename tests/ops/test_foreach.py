@@ -57,6 +57,7 @@ def in_place(a, b, c, d, s):
     torch._foreach_mul_([a, b], [0.5, 3])
     torch._foreach_addcmul_([a, b], [c, d], [c, d], 0.5)
     torch._foreach_mul_([a, b], s)
+    torch._foreach_div_([a, s, b], [s, s, s])
     torch._foreach_sub_([c, a], [a, c])
     torch._foreach_copy_([d], [b])
     torch._foreach_zero_([b])
@@ -115,6 +116,32 @@ def test_lists_of_different_lengths_are_refused_before_any_write():
         with pytest.raises(RuntimeError):
             call()
     assert_equal(xs, before)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch._foreach_norm([x, x[:0]], math.inf),
+        lambda x: torch._foreach_norm([x, x[:0]], -1),
+        lambda x: torch._foreach_max([x, x[:0]]),
+        lambda x: torch._foreach_norm([x], dtype=torch.half),
+        lambda x: torch._foreach_add_([x[:1]], [x]),
+        lambda x: torch._foreach_mul([x], x),
+    ],
+)
+def test_what_torch_refuses_is_refused(call):
+    for x in (torch.rand(8, 3), put(torch.rand(8, 3), "x")):
+        with pytest.raises(RuntimeError):
+            call(x)
+
+
+def test_a_fused_step_takes_gradients_in_any_layout():
+    def step(p, grad, mean, square, lr):
+        options = {"beta1": 0.9, "beta2": 0.9, "weight_decay": 0.1, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        scaling = {"grad_scale": torch.tensor(2.0), "found_inf": torch.tensor(0.0)}
+        torch._fused_adamw_([p], [grad], [mean], [square], [], [torch.tensor(2.0)], lr=lr, **options, **scaling)
+
+    assert_matches(step, *tensors([(6, 4)] * 4 + [()]), examples=25, grad=False, fallback=False)
 
 
 def parameters():

@@ -100,9 +100,12 @@ def foreach(*, op: Op, bound: Kwargs, out: Any) -> Plan | Steps:
         return Steps(_with_scalars_read)
     items = [bound | {name: value[i] for name, value in lists.items()} for i in range(counts.pop())]
     plans = [_item_plan(schema.name, item, [] if schema.written else [out[i]]) for i, item in enumerate(items)]
-    # Where something must move, items go one by one: that keeps their order, and only one moved copy alive.
     moves = any(plan.get(name, x) is not x for item, plan in zip(items, plans) for name, x in item.items())
-    groups = _groups(i if moves else _stored_along(next(iter(plan.values()))) for i, plan in enumerate(plans))
+    stored = [[_stored_along(x) for x in plan.values()] for plan in plans]
+    groups = _groups(axes[0] for axes in stored)
+    # One by one, only one moved copy is alive, and the order holds where a group may read what another writes.
+    if moves or (len(groups) > 1 and schema.written == ["self"] and any(len(set(axes)) > 1 for axes in stored)):
+        groups = [[i] for i in range(len(items))]
     if len(groups) > 1:
         return _by_groups(groups)
     ins = bound | {
@@ -144,7 +147,9 @@ def reduce_each(tensors: list[Layout], ord: Any = math.inf, dtype: Any = None, *
     if len(groups := _groups(y.is_floating_point() for y in out)) > 1:
         return _by_groups(groups)  # no dtype holds both exactly
     kind = "max" if is_max or (is_norm and ord == math.inf) else "min" if is_norm and ord == -math.inf else "sum"
-    if kind != "sum" and not all(x.numel for x in tensors):
+    if dtype and any(torch.promote_types(x.dtype, dtype) != dtype for x in tensors):
+        raise RuntimeError(f"{schema_of(op).name}: the inputs should be convertible without narrowing to {dtype}")
+    if (kind != "sum" or (is_norm and ord < 0)) and not all(x.numel for x in tensors):
         raise RuntimeError(f"{schema_of(op).name} cannot reduce an empty tensor: the operation has no identity")
     power = ord if is_norm and kind == "sum" and ord else 1
     packed = _packed(tensors, (len(tensors),), torch.double if out[0].is_floating_point() else torch.long, kind)

@@ -56,7 +56,7 @@ def unique(x: Layout, return_inverse: bool, *, return_counts: bool | None = None
         offers, counts = run.local(_distinct, [ragged.replace(dtype=x.dtype), ragged], data, runs)
         values, places = torch.unique(run.move(offers, run.layout(offers).whole), return_inverse=True)
         inverse, totals = places.new_empty(0), places.new_empty(0)
-        if return_inverse or return_counts:
+        if return_inverse:
             inverse = run.local(lambda here, mine, runs: mine[runs], indices, run.move(places, ragged), runs)
         if return_counts:
             totals = places.new_zeros(values.shape).index_add_(0, places, run.move(counts, ragged.whole))
