@@ -37,6 +37,7 @@ current_node = _C._current_autograd_node
 AccumulateGrad = _C._functions.AccumulateGrad
 PythonNode = torch.autograd.function.BackwardCFunction
 replay_views: Any = torch.autograd._force_original_view_tracking
+no_autocast = _C._DisableAutocast
 in_functorch = _C._are_functorch_transforms_active
 is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 unwrap_once = _C._functorch.get_unwrapped
@@ -55,6 +56,10 @@ def fast(op: Op) -> Callable[..., Any]:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return _C._storage_address(tensor)
 
 
 def sequence_nr(node: Any) -> int:
@@ -149,3 +154,35 @@ def allow_foreach(cls: type) -> None:
 
 def has_hook(tensor: torch.Tensor, mark: str) -> bool:
     return any(hasattr(hook, mark) for hook in (tensor._backward_hooks or {}).values())
+
+
+@contextlib.contextmanager
+def as_they_were(tensors: list[torch.Tensor], versions: list[int]) -> Iterator[None]:
+    """Let an old graph be walked again: without the tensors' hooks, and as if they had not been written since."""
+    now = list(map(version, tensors))
+    hooks = [(table, dict(table)) for tensor in tensors if (table := tensor._backward_hooks)]
+    _C._autograd._unsafe_set_version_counter(tensors, versions)
+    for table, _ in hooks:
+        table.clear()
+    try:
+        yield
+    finally:
+        _C._autograd._unsafe_set_version_counter(tensors, now)
+        for table, before in hooks:
+            table.update(before)
+
+
+def bindings(name: str) -> list[Any]:
+    """torch's Python functions of this name, which are quicker to call than `torch.ops`."""
+    spaces = (_C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
+    return [found for space in spaces if callable(found := getattr(space, name, None))]
+
+
+def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    return [module._parameters, module._buffers, module._modules, module._forward_hooks, module._forward_pre_hooks]
+
+
+def inductor(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, examples, config_patches={"fallback_random": True})  # type: ignore[return-value]

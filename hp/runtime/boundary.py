@@ -36,6 +36,12 @@ def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tens
 
 
 def _moved(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
+    if state.tracer:  # a plain result may be used by some ranks only, so no rank may drop it as dead
+        return state.tracer.step(request.name, lambda: _copied(x, target, request), [x], pinned=target is None)
+    return _copied(x, target, request)
+
+
+def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
     with _torch.below_autograd(), on_behalf_of(request.name, asked=True):
         if target is None:
             assert isinstance(x, ShardedTensor)

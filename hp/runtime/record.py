@@ -42,6 +42,7 @@ class _State:
         self.op: Any = None  # the outermost op
         self.operands: Any = ()  # its operands' layouts
         self.tracer: Any = None
+        self.manual: Any = None  # the mesh of the `shard_map` whose body is running
         self.sync = True  # False under no_sync
 
     def set(self, **changes: Any) -> "_Changed":

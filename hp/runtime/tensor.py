@@ -151,7 +151,7 @@ def become(x: ShardedTensor, other: ShardedTensor) -> None:
 def whole(x: ShardedTensor) -> torch.Tensor:
     """The global value, for Python to read. strict=True allows this."""
     if state.tracer:
-        return state.tracer.guess(x._value.layout)
+        return state.tracer.guess(x)
     with _torch.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
         return values.copy(x._value, x._value.layout.whole).shards[0]
 

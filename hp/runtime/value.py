@@ -40,6 +40,8 @@ class Value:
         None  # on a pending view: its parent, and how to make it again
     )
 
+    place: Any  # while tracing, on a root: what stands for its memory
+
     def __init__(self, operand: Operand, shards: Shards) -> None:
         self.operand = operand
         self.shards = shards  # one for each of `mesh.slots(layout.axes)`
@@ -81,7 +83,9 @@ def blank(operand: Operand, like: torch.Tensor) -> Value:
     )
 
 
-def run_hop(hop: Hop, shards: Shards, source: Layout, target: Layout, order: tuple[int, ...] = ()) -> Shards:
+def run_hop(
+    hop: Hop, shards: Shards, source: Layout, target: Layout, order: tuple[int, ...] = (), origin: Value | None = None
+) -> Shards:
     """One hop of the move from `source` to `target`. Dims keep their `order` in memory."""
     if hop.local:
         return pieces.local_hop(hop, shards)
@@ -92,7 +96,7 @@ def run_hop(hop: Hop, shards: Shards, source: Layout, target: Layout, order: tup
     if turned:
         hop, shards = hop.permuted(order), tuple(shard.permute(order) for shard in shards)
     if state.tracer:
-        shards = state.tracer.collective(hop, shards, entry)
+        shards = state.tracer.collective(hop, shards, entry, origin)
     elif shards[0].is_meta or isinstance(shards[0], _torch.FakeTensor):
         shards = blank(Operand(hop.target), shards[0]).shards
     else:
@@ -140,6 +144,8 @@ def read(value: Value, target: Layout) -> Shards:
     if source is target:
         return value.shards
     settling, rest = route(source, target)
+    if state.tracer:
+        state.tracer.moved.setdefault(value, target)
     if settling:
         origin = value.origin
         if (
@@ -153,11 +159,11 @@ def read(value: Value, target: Layout) -> Shards:
             return read(done, target)
     shards, order = value.shards, value.operand.order
     for hop in settling:
-        shards = run_hop(hop, shards, source, target, order)
+        shards = run_hop(hop, shards, source, target, order, value if shards is value.shards else None)
     if settling:
         remember(value, Value(value.operand.moved(settling[-1].target), shards))
     for hop in rest:
-        shards = run_hop(hop, shards, source, target, order)
+        shards = run_hop(hop, shards, source, target, order, value if shards is value.shards else None)
     return shards
 
 
@@ -167,7 +173,10 @@ def copy(value: Value, target: Layout) -> Value:
     settling, rest = route(value.layout, target)
     if not settling and rest and not rest[-1].local:  # they have just arrived, and nothing remembers them
         return Value(operand, shards)
-    new = blank(operand, shards[0])
+    first = shards[0]
+    if all(s.stride() == dense_strides(s.shape, operand.order) for s in shards) and not first.is_conj() and not first.is_neg():
+        return Value(operand, tuple(shard.clone() for shard in shards))
+    new = blank(operand, first)
     fill(new, shards)
     return new
 
@@ -226,6 +235,8 @@ def storage_of(value: Value) -> Value:
     while root.link and not root.link.asked:
         root = root.link.base.root or root.link.base
     operand: Any = root.operand
+    if not root.shards:
+        raise ShardingError("as_strided looks outside a view that came from outside the traced function. Pass its base instead.")
     if not root.layout.axes:
         return root
     buffer = (

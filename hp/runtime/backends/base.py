@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +63,11 @@ class Backend(abc.ABC):
 
         spare: nobody needs `shards` afterwards, so they may be written and returned.
         """
+
+    def start_all(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool, label: str) -> Callable[[], list[Shards]]:
+        """Begin one collective, or all_reduces that may travel as one. `label` says on whose behalf, for errors."""
+        waits = [self.start(hop, mine, spare) for hop, mine in zip(hops, shards)]
+        return lambda: [wait() for wait in waits]
 
     @abc.abstractmethod
     def compare_notes(self, note: Any) -> list[Any]:

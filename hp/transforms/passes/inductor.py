@@ -1,0 +1,85 @@
+"""Hand a program to Inductor."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp._torch import Op
+from hp.transforms.passes.codegen import starter
+from hp.transforms.passes.cuda_graph import CudaGraph
+from hp.transforms.program import Exchange, Node, Program, Var, mapped
+
+# A collective is an op that Inductor can't see into. Each takes a token from the one before, so that no rank's
+# compiler reorders them or drops one.
+_library = torch.library.Library("hp", "FRAGMENT")
+_library.define("exchange(Tensor[] shards, Tensor token, int number) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+_exchanges: dict[int, tuple[Node, Callable[..., Any]]] = {}
+_numbers = itertools.count()
+
+
+def _exchange(shards: list[torch.Tensor], token: torch.Tensor, number: int) -> list[torch.Tensor]:
+    node, start = _exchanges[number]
+    supply = iter(shards)
+    groups = start([[next(supply) for _ in group] for group in node.args[0]])()
+    packed = len(groups) > 1  # Inductor takes each result to own its memory
+    return [*(shard.clone() if packed else shard for group in groups for shard in group), token.new_empty(1)]
+
+
+_library.impl("exchange", _exchange, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("hp::exchange", lib=_library)
+def _(shards: list[torch.Tensor], token: torch.Tensor, number: int) -> list[torch.Tensor]:
+    return [*(shards[0].new_empty(var.shape) for var in _exchanges[number][0].outs), token.new_empty(1)]
+
+
+def accepts(program: Program) -> bool:
+    """Inductor can't follow a generator being reseeded, nor writes to inputs that share memory."""
+    homes = [var.storage for var in program.inputs]
+    shared = any(homes.count(storage) > 1 for node in program.nodes for storage in node.writes)
+    return not shared and all(isinstance(node.target, Op | Exchange) for node in program.nodes) and bool(program.inputs)
+
+
+def _graph(program: Program) -> torch.fx.GraphModule:
+    graph, root = torch.fx.Graph(), torch.nn.Module()
+    names: dict[Var, Any] = {var: graph.placeholder(f"v{i}") for i, var in enumerate(program.inputs)}
+    token = graph.call_function(torch.ops.aten.empty.memory_format, ([1],), {"device": program.inputs[0].device})
+
+    def constant(tensor: torch.Tensor) -> Any:
+        root.register_buffer(name := f"c{len(graph.nodes)}", tensor)
+        return graph.get_attr(name)
+
+    def bind(out: Any, value: Any) -> None:
+        if isinstance(out, Var):
+            names[out] = value
+        for i, item in enumerate(out if isinstance(out, list | tuple) else ()):
+            if item is not None:
+                bind(item, graph.call_function(operator.getitem, (value, i)))
+
+    for node in program.nodes:
+        if isinstance(node.target, Exchange):
+            _exchanges[number := next(_numbers)] = node, starter(node.target)
+            value = graph.call_function(torch.ops.hp.exchange.default, ([names[var] for var in node.reads], token, number))
+            bind(node.outs, value)
+            token = graph.call_function(operator.getitem, (value, len(node.outs)))
+        else:
+            args, kwargs = mapped(names.__getitem__, mapped(constant, (node.args, node.kwargs), torch.Tensor))
+            bind(node.out, graph.call_function(node.target, args, kwargs))
+    graph.output((*(names[var] for var in program.outputs), token))
+    return torch.fx.GraphModule(root, graph)
+
+
+def build(program: Program) -> Callable[..., Any]:
+    with _torch.no_modes(), torch.no_grad(), _torch.no_autocast():
+        with _torch.FakeTensorMode(allow_non_fake_inputs=True):
+            examples = [torch.empty_strided(v.shape, v.stride, dtype=v.dtype, device=v.device) for v in program.inputs]
+        compiled = _torch.inductor(_graph(program), examples)
+
+    def run(inputs: list[torch.Tensor]) -> Any:
+        return compiled(*inputs)[:-1]
+
+    return CudaGraph(run, program) if all(var.device.type == "cuda" for var in program.inputs + program.outputs) else run

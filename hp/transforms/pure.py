@@ -1,0 +1,151 @@
+"""`hp.ops.<name>`: each op as a pure function of layouts. It is `infer` of the op, so it agrees with eager."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hp import _torch, ops, trees
+from hp.errors import ShardingError
+from hp.layout import Layout
+from hp.ops.factors import Plan
+from hp.ops.schema import Schema, is_dispatched, overloads, results, schema_of
+from hp.runtime import value as values
+from hp.runtime.overrides import OVERRIDES, one_hot
+from hp.runtime.record import state
+from hp.runtime.tensor import ShardedTensor
+from hp.transforms.infer import infer
+
+# Names that torch's Python functions use for an ATen argument.
+_SPELLINGS = {
+    "input": ["self"],
+    "axis": ["dim"],
+    "shape": ["size"],
+    "sizes": ["size", "split_sizes"],
+    "split_size_or_sections": ["split_size", "split_sizes"],
+    "indices_or_sections": ["sections", "indices"],
+    "tensor_indices_or_sections": ["indices"],
+    "elements": ["element"],
+    "test_elements": ["test_element"],
+}
+
+
+def _setitem(x: torch.Tensor, *tensors: torch.Tensor, key: Any, value: Any = None) -> torch.Tensor:
+    if len(tensors) + (value is not None) != 1:
+        raise ShardingError("setitem takes its value either as a second layout or, for a number, as the static argument 'value'.")
+    x[key] = tensors[0] if tensors else value
+    return x
+
+
+def _one_hot(indices: torch.Tensor, *values: Any, **static: Any) -> torch.Tensor:
+    free = [name for name in ("on_value", "off_value") if name not in static]
+    return one_hot(indices, **{name: x for name, x in zip(free, values) if x is not None}, **static)
+
+
+# Ops that are made of others, or that ATen doesn't have.
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    "getitem": lambda x, *, key: x[key],
+    "setitem": _setitem,
+    "one_hot": _one_hot,
+    "nonzero": lambda x, *, as_tuple=False: x.nonzero(as_tuple=as_tuple),
+    "tuple_elementwise": lambda *xs: xs,
+}
+
+
+def _fits(kind: str, value: Any) -> bool:
+    """Whether a static value suits a schema's type, as torch's Python functions judge it."""
+    if kind.startswith("Optional["):
+        return value is None or _fits(kind[9:-1], value)
+    if kind.startswith("List["):
+        return isinstance(value, list | tuple) and all(_fits(kind[5:-1], item) for item in value)
+    if kind == "int":  # also the enums
+        enums = torch.dtype | torch.layout | torch.memory_format
+        return isinstance(value, enums) or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    wanted: Any = {"Tensor": Layout | torch.Tensor | numbers.Number, "number": numbers.Number, "float": numbers.Real, "bool": bool, "str": str}
+    return isinstance(value, wanted.get(kind, object))
+
+
+def _bind(schema: Schema, layouts: Sequence[Any], static: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments by name, or None if they don't fit this overload."""
+    given = {}
+    for name, value in static.items():
+        spellings = [n for n in [name, *_SPELLINGS.get(name, [])] if n in schema.names]
+        given[spellings[0] if spellings else name] = value
+    if not given.keys() <= set(schema.names):
+        return None
+    open_slots, supply = [name for name in schema.tensors if name not in given], list(layouts)
+    lists = [name for name in open_slots if "List" in schema.types[name]]
+    for name in open_slots:
+        count = (len(layouts) - len(open_slots) + len(lists)) // len(lists) if name in lists else 1
+        taken, supply = supply[:count], supply[count:]
+        given[name] = taken if name in lists else taken[0] if taken else None
+    for argument in schema.arguments:
+        name, kind = argument.name, schema.types[argument.name]
+        if name not in given and name not in schema.defaults and not kind.startswith("Optional"):
+            return None
+        if argument.N and isinstance(given.get(name), int):  # `int[2]` takes one number for all
+            given[name] = [given[name]] * argument.N
+        if name in given and not _fits(kind, given[name]):
+            return None
+    return None if any(x is not None for x in supply) else schema.bind((), given)
+
+
+@dataclasses.dataclass(frozen=True)
+class PureRule:
+    """`rule(layouts, static_args)` gives a tuple of the results' layouts; `rule.plan` also gives the operands'."""
+
+    name: str
+
+    def __call__(self, layouts: Sequence[Layout | None], static_args: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
+        return self.plan(layouts, static_args).out_layouts
+
+    def plan(self, layouts: Sequence[Layout | None], static_args: Mapping[str, Any] | None = None) -> Plan:
+        """For an op that is several steps, `in_layouts` is what the first step to read each operand moves it to."""
+        if not isinstance(layouts, list | tuple) or not all(isinstance(x, Layout | None) for x in layouts):
+            raise ShardingError(f"hp.ops.{self.name} takes a tuple of layouts, with None for an absent tensor, not {layouts!r}.")
+        static, ins = dict(static_args or {}), list(layouts)
+        given = [x for x in trees.leaves((layouts, static)) if isinstance(x, Layout)]
+        if not given and self.name != "tuple_elementwise":
+            raise ShardingError(f"hp.ops.{self.name} got no tensor; it needs a non-empty tuple of layouts.")
+        if self.name in _COMPOSITES:
+            call = lambda tensors, static: _COMPOSITES[self.name](*tensors, **static)
+        else:
+            schema = self._overload(layouts, static)
+            call = lambda tensors, static: _call(schema, _bind(schema, tensors, static) or {})
+
+        def run(tensors: Any, static: Any) -> Any:
+            operands = [x._value if isinstance(x, ShardedTensor) else None for x in tensors]
+            with state.set(inside=True):
+                out = call(tensors, static)
+                for x in trees.tensors(out):
+                    values.refresh(state.tracer.value_of(x)) if isinstance(x, ShardedTensor) else None
+            ins[:] = [value and state.tracer.moved.get(value, value.layout).fetched for value in operands]
+            return out
+
+        outs = infer(run, tuple(layouts), static)
+        return Plan(tuple(ins), tuple(results(outs)))
+
+    def _overload(self, layouts: Sequence[Any], static: Mapping[str, Any]) -> Schema:
+        schemas = [schema_of(op) for op in overloads(getattr(torch.ops.aten, self.name)) if is_dispatched(op)]
+        for schema in sorted(schemas, key=lambda s: (bool(s.outs), len(s.tensors))):
+            if _bind(schema, layouts, static) is not None:
+                return schema
+        forms = "\n  ".join(str(_torch.schema(s.op)) for s in schemas if not s.outs)
+        raise TypeError(f"hp.ops.{self.name} can't take {len(layouts)} tensors with {dict(static)}. Its forms are:\n  {forms}")
+
+
+def _call(schema: Schema, bound: dict[str, Any]) -> Any:
+    args, kwargs = schema.unbind(bound)
+    out = OVERRIDES.get(getattr(torch, schema.name, None), schema.op)(*args, **kwargs)
+    return out if schema.returned else [bound[name] for name in schema.written]
+
+
+def _resolve(name: str) -> PureRule:
+    if name not in _COMPOSITES and (name.startswith("__") or not isinstance(getattr(torch.ops.aten, name, None), _torch.Packet)):
+        raise AttributeError(f"hp.ops has no {name!r}: it has ATen's ops, and {', '.join(_COMPOSITES)}.")
+    return PureRule(name)
+
+
+ops._resolvers.append(_resolve)
