@@ -107,3 +107,18 @@ def test_a_failed_factorisation_names_its_place_in_the_whole_batch():
     a[5] = -a[5]
     with pytest.raises(linalg.LinAlgError, match="Batch element 5"):
         linalg.cholesky(put(a, "x"))
+
+
+@pytest.mark.parametrize(
+    "fn, collectives",
+    [
+        (lambda x: fft.fft2(x).real, ["all_to_all"] * 2),
+        (lambda x: fft.irfft2(fft.rfft2(x, norm="ortho")), ["all_to_all"] * 4),
+        (lambda x: F.interpolate(x, scale_factor=2), []),
+    ],
+)
+def test_a_split_image_is_not_gathered(fn, collectives):
+    x = torch.randn(1, 2, 16, 14)
+    out, log = traffic(fn, put(x, None, None, "x"))
+    assert_equal(out, fn(x))
+    assert (hp.layout_of(out).spec, kinds(log)) == (hp.P(None, None, "x"), collectives)

@@ -24,8 +24,8 @@ _RESIZES = {
 }
 # The last dims of each operand and result, as in einsum: `_` must be whole. The last entry serves for any further ones.
 _SIGNATURES = {
-    "_ _ -> _ _": """cholesky cholesky_inverse cholesky_solve _cholesky_solve_helper linalg_matrix_exp linalg_qr linalg_lu
-        triangular_solve max_unpool2d fractional_max_pool2d_backward""",
+    "_ _ -> _ _": """cholesky cholesky_inverse cholesky_solve _cholesky_solve_helper linalg_matrix_exp linalg_qr
+        linalg_lu triangular_solve max_unpool2d fractional_max_pool2d_backward""",
     "_ _ _ -> _ _ _": "max_unpool3d fractional_max_pool3d_backward pixel_shuffle pixel_unshuffle",
     "_ _ -> _": "_linalg_eigvals",
     "_ _ -> _ _,": "linalg_cholesky_ex linalg_inv_ex",
@@ -96,6 +96,28 @@ def on_last_dims(*, op: Op, operands: list[Any], out: Any, bound: dict[str, Any]
     if all(t is None or t.shape != (0,) for t in results(out)):
         return factors
     return dataclasses.replace(_repeating(factors, operands, out, kernel), skip_empty=True)
+
+
+@rule(*(name for name in _CORES if "nearest" in name))
+def nearest(x: Layout, *, op: Op, out: torch.Tensor, bound: dict[str, Any]) -> Factors | Plan | Steps:
+    """Enlarging by a power of two repeats each element where it is. Other ratios would round by position."""
+    backward, count = "input_size" in bound, len(bound["output_size"])
+    small, large = (out, x) if backward else (x, out)
+    ratios = [big / max(size, 1) for size, big in zip(small.shape, large.shape)]
+    scales = [bound[name] for name in bound if name.startswith("scales")]
+    if any(r not in (1, 2, 4, 8, 16) or s not in (None, r) for r, s in zip(ratios[-count:], scales)):
+        return on_last_dims(op=op, operands=[x], out=out, bound=bound)
+    names = dims(small)
+    repeated = [*names[:-count], *((name, d) for d, name in enumerate(names[-count:], -count))]
+    sizes = {d: int(ratios[d]) for d in range(-count, 0)}
+
+    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
+        if backward:
+            return here.call(shard, output_size=shard.shape[-count:], input_size=here.shape)
+        return here.call(shard, output_size=here.shape[-count:])
+
+    sides = ([repeated], [names]) if backward else ([names], [repeated])
+    return Factors(*sides, whole=sizes, sizes=sizes, kernel=kernel)
 
 
 @rule("linalg_solve_triangular linalg_lu_solve")
@@ -173,9 +195,31 @@ def check_errors(info: Layout) -> Plan:
     return Plan((source,), (), kernel)
 
 
-@rule("_fft_c2c _fft_r2c _fft_c2r linalg_cross")
-def along_dims(*, operands: list[Any], out: torch.Tensor, bound: dict[str, Any]) -> Factors:
-    return Factors(map(dims, operands), [dims(out)], whole=dims(out)[bound["dim"]])
+@rule("linalg_cross")
+def cross(a: Layout, b: Layout, *, dim: int = -1, out: torch.Tensor) -> Factors:
+    return Factors([dims(a), dims(b)], [dims(out)], whole=dims(out)[dim])
+
+
+@rule("_fft_c2c _fft_r2c _fft_c2r")
+def fft(x: Layout, dim: Sequence[int], normalization: int, *, op: Op, out: torch.Tensor) -> Factors | Steps:
+    """Over several dims, one is transformed at a time while another holds its split, so that none is gathered."""
+    if len(dim) < 2 or not any(x.dims[d].axes for d in dim):
+        return Factors([dims(x)], [dims(x)], whole=dims(x)[dim])
+    forward, backward = op is aten._fft_r2c.default, op is aten._fft_c2r.default
+    order = sorted(dim, key=lambda d: ((d == dim[-1]) * (backward - forward), bool(x.dims[d].axes)))
+    result = [old if old.size == size else old.contiguous(size) for old, size in zip(x.dims, out.shape)]
+
+    def steps(run: Run, x: torch.Tensor) -> torch.Tensor:
+        for d in order:
+            layout = run.layout(x).reduced
+            if axes := layout.dims[d].axes:
+                other = max((k for k in dim if k != d), key=lambda k: layout.shape[k])
+                x = run.move(x, layout.without(axes).with_dim(other, layout.dims[other].subdivided(layout.mesh, axes)))
+            complex_only = (forward or backward) and d != dim[-1]
+            x = aten._fft_c2c(x, [d], normalization, forward) if complex_only else run.call(x, dim=[d])
+        return run.move(x, run.layout(x).replace(dims=result))
+
+    return Steps(steps)
 
 
 @rule("channel_shuffle native_channel_shuffle")
