@@ -192,13 +192,20 @@ def test_checkpointing_replays_the_draws(backend, rng):
         assert_equal(x.grad, hp.gather(y))
 
 
-def test_a_traced_draw_is_fresh_on_each_call_and_its_temporaries_are_small():
-    fn = lambda x: hp.gather(torch.randn_like(hp.distribute(x, mesh((2,)), hp.P("x"))))
-    x = torch.zeros(512, 2048)
-    program = make_fx(lambda x: hp.local_shards(torch.randn_like(put(x, "x", mesh=mesh()))), tracing_mode="fake")(x)
-    torch.manual_seed(1)
-    want = [fn(x), fn(x)]
-    torch.manual_seed(1)
-    assert_equal([torch.cat(program(x)), torch.cat(program(x))], want)
+@pytest.mark.parametrize("rng", ["torch", "sharded"])
+def test_jit_draws_what_eager_does_afresh_on_each_call(backend, rng):
+    x = put(torch.rand(4, 6, 4), None, "x", mesh=hp.Mesh((4,), ("x",), rng=rng))
+    eager = lambda x: [CASES[name](x) for name in ("dropout", "bernoulli", "normal", "multinomial", "strided")]
+
+    def thrice(fn):
+        torch.manual_seed(1)
+        return hp.gather([fn(x) for _ in range(3)]), torch.rand(())
+
+    assert_equal(thrice(hp.jit(eager)), thrice(eager))
+
+
+def test_the_temporaries_of_a_sharded_draw_are_a_block_at_most():
+    draw = lambda x: hp.local_shards(torch.randn_like(put(x, "x", mesh=mesh())))
+    program = make_fx(draw, tracing_mode="fake")(torch.zeros(512, 2048))
     made = [node.meta.get("val") for node in program.graph.nodes]
     assert max(y.numel() for y in made if torch.is_tensor(y) and y.dtype.itemsize == 8) == counter_rng._BLOCK
