@@ -21,6 +21,23 @@ CASES = {
     "by frequency": lambda: (lambda i, w: F.embedding(i, w, 1, scale_grad_by_freq=True), ints(4, 8), randn(4, 3)),
     "one token": lambda: (F.embedding, ints(3), randn(3, 2)),
     "no tokens": lambda: (F.embedding, ints(3, 0, 2), randn(3, 2)),
+    "max_norm": lambda: (lambda i, w: F.embedding(i, w.detach(), max_norm=1.0), ints(6, 4), randn(6, 4)),
+    "index_select": lambda: (lambda x, i: (x.index_select(0, i), x.index_select(1, i[1])), randn(6, 4), ints(4, 8)),
+    "gather": lambda: (lambda x, i: (x.gather(0, i), x.gather(-1, i)), randn(4, 6), ints(4, 4, 6)),
+    "gather a corner": lambda: (lambda x, i: (x.gather(1, i), x.gather(0, i[:0])), randn(4, 6, 2), ints(6, 3, 2, 1)),
+    "scalars": lambda: (
+        lambda x, i: (x.gather(0, i[0]), x[0].gather(0, i * 0), x[1].take(i * 0)),
+        randn(4),
+        ints(4, 3),
+    ),
+    "take": lambda: (torch.take, randn(4, 3), ints(12, 2, 4, low=-12)),
+    "searchsorted": lambda: (torch.searchsorted, ints(9, 4, 6).sort().values, ints(9, 4, 3)),
+    "one sequence": lambda: (
+        lambda s, v: (torch.searchsorted(s, v, right=True), torch.searchsorted(s, 3), torch.bucketize(v, s)),
+        ints(9, 6).sort().values,
+        ints(9, 4, 3),
+    ),
+    "sorter": lambda: (lambda s, v: torch.searchsorted(s, v, sorter=s.argsort()), randn(2, 6), randn(2, 4)),
 }
 
 

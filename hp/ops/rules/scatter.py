@@ -1,0 +1,121 @@
+"""Writing at indices. Along a split dim every rank sees the indices, and writes those that it holds."""
+
+import cmath
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hp._torch import Op
+from hp.layout import Layout
+from hp.ops.factors import ANY, Factors, Here, Kernel, Plan, Run, Steps, wrap_dim
+from hp.ops.locate import from_front, locate, only, with_spare
+from hp.ops.rules.lookup import is_partial, leading_part, table_dims
+from hp.ops.schema import schema_of
+from hp.ops.solver import solve
+from hp.ops.table import rule
+
+
+def writing(op: Op, operands: Sequence[Any], ins: Sequence[Any], kernel: Kernel, how: str | None) -> Factors | Plan:
+    """For an op that writes its last operand into its first. `how` is "set", "add", or None for any other way.
+
+    Dims that only the indices have are whole, to keep the order of writes. Sums need no order, so there each rank
+    can add its own part, and leave a pending sum.
+    """
+    x, source, in_place = operands[0], operands[-1], bool(schema_of(op).written)
+    apart = how == "add" and (not in_place or x.numel < source.numel)
+    factors = Factors(
+        ins,
+        [ins[0]],
+        whole=() if apart else {name for names in ins for name in names or ()} - set(ins[0]),
+        passes={"set": ANY, "add": "sum", None: ()}[how],
+        through=[0, len(ins) - 1],
+        added=[0] if apart else [],
+        kernel=kernel,
+        skip_empty=False,
+    )
+    if in_place or how != "add" or x.pending:
+        return factors
+    terms = [(axis, kind) for axis, kind in source.pending if kind == "sum" and axis not in x.split_axes]
+    return solve(
+        factors, [x.replace(pending=terms), *operands[1:]], [torch.empty(x.shape, dtype=x.dtype, device="meta")]
+    )
+
+
+def _kernel(op: Op, d: int, adds: bool = False, wraps: bool = False) -> Kernel:
+    """Writes along `d` that are for other ranks add nothing, or else go to a spare index."""
+
+    def kernel(here: Here, shard: torch.Tensor, index: torch.Tensor, *source: torch.Tensor) -> torch.Tensor:
+        if not shard.ndim or (length := shard.shape[d]) == (dim := here.ins[0].dims[d]).size:
+            return here.call(shard, index, *source)
+        index = from_front(index, dim.size) if wraps else index
+        if adds and length:
+            local, mine = locate(dim, here.coords, index)
+            trailing = shard.ndim - d - 1 if index.ndim < shard.ndim else 0
+            return here.call(shard, local, only(mine, source[0], trailing))
+        done = here.call(with_spare(shard, d), locate(dim, here.coords, index, length)[0], *source)
+        return (shard if schema_of(op).written else torch.empty_like(shard)).copy_(done.narrow(d, 0, length))
+
+    return kernel
+
+
+@rule("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
+def scatter(x: Layout, dim: int, index: Layout, *, op: Op, operands: list[Any], bound: dict[str, Any]) -> Any:
+    schema, src = schema_of(op), bound.get("src")
+
+    def on_corner(run: Run, x: torch.Tensor, index: torch.Tensor, *src: torch.Tensor) -> torch.Tensor:
+        target = x if schema.written else x.clone()
+        if index.numel():
+            corner = leading_part(target, index.shape, d)
+            corner.copy_(run.call(corner, index, *(leading_part(s, index.shape) for s in src)))
+        return target
+
+    d, names = wrap_dim(dim, x.ndim), table_dims(x)
+    if not index.numel or is_partial(x, index, d) or (src and is_partial(src, index)):
+        return Steps(on_corner)
+    way = "sum" if "add" in schema.name else bound.get("reduce", "set")
+    how = {"set": "set", "add": "add", "sum": "add"}.get(way) if src and bound.get("include_self", True) else None
+    picks = ["picks" if i == d else names[i] for i in range(index.ndim)]
+    ins = [names, *(picks if other.ndim == index.ndim else None for other in operands[1:])]
+    return writing(op, operands, ins, _kernel(op, d, how == "add"), how)
+
+
+@rule("index_add index_add_ index_copy index_copy_ index_reduce index_reduce_")
+def index_add(x: Layout, dim: int, index: Layout, source: Layout, alpha: Any = 1, *, op: Op) -> Factors | Plan:
+    d, names, name = wrap_dim(dim, x.ndim), table_dims(x), schema_of(op).name
+    if index.ndim > 1 or source.shape != (*x.shape[:d], index.numel, *x.shape[d + 1 :]) or not x.ndim:
+        # Either scalars, or a call that the kernel will refuse.
+        return writing(
+            op, [x, index, source], [names if x.ndim == 1 else [None] * x.ndim, None, None], _kernel(op, d), None
+        )
+    how = "add" if "add" in name and cmath.isfinite(alpha) else "set" if "copy" in name else None
+    picks = "picks" if index.ndim else None
+    ins = [names, [picks] * index.ndim, [*names[:d], picks, *names[d + 1 :]]]
+    return writing(op, [x, index, source], ins, _kernel(op, d, how == "add"), how)
+
+
+@rule("index_fill index_fill_")
+def index_fill(x: Layout, dim: int, *, op: Op, operands: list[Any]) -> Factors | Plan:
+    ins = [table_dims(x), *[None] * (len(operands) - 1)]
+    return writing(op, operands, ins, _kernel(op, wrap_dim(dim, x.ndim), wraps=True), None)
+
+
+@rule("embedding_renorm embedding_renorm_")
+def embedding_renorm(weight: Layout, indices: Layout, *, op: Op) -> Factors | Plan:
+    ins = [[*table_dims(weight)[:1], *[None] * (weight.ndim - 1)], None]
+    return writing(op, [weight, indices], ins, _kernel(op, 0, wraps=True), None)
+
+
+@rule("put")
+def put(x: Layout, index: Layout, source: Layout, accumulate: bool) -> Steps:
+    if index.dtype != torch.int64 or source.dtype != x.dtype:
+        raise RuntimeError(
+            f"put_(): expected a long index and a {x.dtype} source, not {index.dtype} and {source.dtype}"
+        )
+    if index.numel != source.numel:
+        raise IndexError(f"put_(): expected as many indices as values, but got {index.numel} and {source.numel}")
+
+    def steps(run: Run, x: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return x.reshape(-1).index_put([index], source.reshape(index.shape), accumulate).view(x.shape)
+
+    return Steps(steps)
