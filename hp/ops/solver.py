@@ -162,8 +162,10 @@ def _passing(
     if target is not None and target not in through:
         return {}
     deciding = [operands[i].pending for i in (through if target is None else [target])]
+    unordered = any(out.dtype.is_complex for out, _ in problem.outs.values())
+    kinds = [kind for kind in rule.passes if not (unordered and kind in ("max", "min"))]
     common = {
-        axis: kind for axis, kind in deciding[0] if kind in rule.passes and all((axis, kind) in p for p in deciding)
+        axis: kind for axis, kind in deciding[0] if kind in kinds and all((axis, kind) in p for p in deciding)
     }
     if any(len({kind for _, kind in p}) > 1 and dict(p) != common for p in deciding):
         return {}  # different kinds don't commute

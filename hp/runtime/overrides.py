@@ -93,6 +93,24 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> None:
     x[key] = value
 
 
+def _copying_out(fn: Any, casts: bool) -> Any:
+    """On a subclass, torch's `out=` forms of these write to a view that it doesn't declare, or don't write at all."""
+
+    def call(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> torch.Tensor:
+        result = fn(*args, **kwargs)
+        if out is None:
+            return result
+        if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+            raise RuntimeError("functions with out=... arguments don't support automatic differentiation")
+        if not (torch.can_cast(result.dtype, out.dtype) if casts else result.dtype == out.dtype):
+            raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
+        return (out if out.shape == result.shape else out.resize_as_(result)).copy_(result)
+
+    return call
+
+
+OVERRIDES.update({fn: _copying_out(fn, casts=False) for fn in (torch.matmul, torch.linalg.matmul)})
+OVERRIDES.update({fn: _copying_out(fn, casts=True) for fn in (torch.kron, torch.linalg.matrix_rank)})
 OVERRIDES.update(
     {
         F.one_hot: _one_hot,

@@ -42,5 +42,8 @@ def product_with_bias(bias: Layout, a: Layout, b: Layout, *, op: Op, out: Any) -
     if name != "addr":
         _check_dtypes(a, b)
     plain = Factors(_WITH_BIAS[name])
+    # With an empty matrix, torch's addmv doesn't broadcast the bias.
+    kernel = (lambda here, c, *rest: here.call(c.expand(here.shape), *rest)) if name == "addmv" and a.numel else None
     # An empty contraction still owes the bias, so its rank must run.
-    return Factors([plain.outs[0][out.ndim - bias.ndim :], *plain.ins], plain.outs, added=[0], skip_empty=False)
+    ins = [plain.outs[0][out.ndim - bias.ndim :], *plain.ins]
+    return Factors(ins, plain.outs, added=[0], kernel=kernel, skip_empty=False)
