@@ -1,0 +1,181 @@
+"""Losses, and the activations that aren't quite pointwise. A reduced loss is a pending sum of each rank's share."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from hp._torch import Op
+from hp.layout import Coords, Dim, Layout
+from hp.ops.factors import Factors, Here, Plan, Run, Steps, dims
+from hp.ops.rules.pointwise import elementwise
+from hp.ops.rules.statistics import check_floating, crosses, located, widened
+from hp.ops.schema import results, schema_of
+from hp.ops.solver import solve
+from hp.ops.table import rule
+
+Tensor = torch.Tensor
+_NONE, _MEAN = 0, 1
+# What a rank ignores. It can't be the user's `ignore_index`, which may be the local index of another class.
+_ELSEWHERE = 1 << 61
+
+
+def _class_names(x: Layout, target: Layout) -> tuple[list[Any], list[Any]]:
+    """Names for the dims of the scores and of the target."""
+    samples = list(dims(target)) if x.ndim > 1 else []
+    return [*samples[:1], "class", *samples[1:]], samples or [None] * target.ndim
+
+
+def _own_classes(target: Tensor, classes: Dim, coords: Coords, ignore_index: int) -> Tensor:
+    """The target for one rank's classes. One that is out of range stays so, for torch's kernel to refuse."""
+    target = target.long()
+    local, mine = located(target, classes, coords)
+    skipped = (target == ignore_index) | (~mine & (target >= 0) & (target < classes.size))
+    return local.where(mine, target).masked_fill(skipped, _ELSEWHERE)
+
+
+@rule("nll_loss_forward nll_loss2d_forward")
+def nll_loss(x: Layout, target: Layout, weight: Any, reduction: int, ignore_index: int, *, op: Op) -> Steps:
+    """Each rank picks the scores of its own classes, so the scores never move."""
+    check_floating(op, x)
+    if target.dtype not in (torch.int64, torch.uint8) or (weight or x).dtype != x.dtype:
+        raise RuntimeError(f"expected an int64 or uint8 target and weights of {x.dtype}, but got {target} and {weight}")
+    scores, samples = _class_names(x, target)
+    blank = torch.empty(x.shape, device="meta")
+    ins = solve(Factors([scores, samples, None], [scores], like=x), [x, target, weight], [blank]).in_layouts
+    classes, wide = ins[0].dims[scores.index("class")], torch.promote_types(x.dtype, torch.float32)
+    each = ins[1].replace(dtype=wide)
+
+    def kernel(here: Here, x: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        own = _own_classes(target, classes, here.coords, ignore_index) if classes.axes else target
+        ignored = _ELSEWHERE if classes.axes else ignore_index
+        losses = here.call(x, own, None, reduction=_NONE, ignore_index=ignored)[0].view(target.shape).to(wide)
+        counted = target.long() != ignore_index
+        if weight is None:
+            return losses, counted.to(wide)
+        weights = weight[target.long() * counted].to(wide).where(counted, 0)
+        return losses * weights, weights
+
+    def steps(run: Run, *operands: Tensor) -> Any:
+        moved = (t if t is None else run.move(t, layout) for t, layout in zip(operands, ins))
+        losses, weights = run.local(kernel, [each.replace(pending=dict.fromkeys(classes.axes, "sum")), each], *moved)
+        if reduction == _NONE and x.ndim > 1:
+            return losses, weights.new_zeros(())
+        total = weights.sum()
+        return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+
+    return Steps(steps)
+
+
+@rule("nll_loss_backward nll_loss2d_backward")
+def nll_loss_backward(grad: Layout, x: Layout, target: Layout, *, ignore_index: int) -> Factors:
+    scores, samples = _class_names(x, target)
+
+    def kernel(here: Here, grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> Tensor:
+        classes = here.ins[1].dims[scores.index("class")]
+        if not classes.axes:
+            return here.call(grad, x, target, *rest)
+        own = _own_classes(target, classes, here.coords, ignore_index)
+        return here.call(grad, x, own, *rest, ignore_index=_ELSEWHERE)
+
+    ins = [samples if grad.shape == target.shape else None, scores, samples, ["class"], None]
+    return Factors(ins, [scores], unread=[1], like=x, kernel=kernel)
+
+
+def _shares(ins: Any, outs: Any, count: int, reduction: int, backward: bool, **options: Any) -> Factors:
+    """A rank's mean over its own part of `count` elements is scaled to its share of the whole mean."""
+
+    def kernel(here: Here, *shards: Any) -> Any:
+        if backward:
+            return here.call(shards[0] * (shards[1].numel() / count), *shards[1:])
+        loss, *rest = results(here.call(*shards))
+        mine = math.prod(torch.broadcast_shapes(shards[0].shape, shards[1].shape if not options else ()))
+        return (loss * (mine / count), *rest) if rest else loss * (mine / count)
+
+    # The mean of nothing is NaN, which every rank must compute.
+    return Factors(ins, outs, kernel=kernel if reduction == _MEAN and count else None, skip_empty=count > 0, **options)
+
+
+@rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits")
+def elementwise_loss(x: Layout, target: Layout, *, reduction: int, operands: list[Any], out: Any) -> Factors:
+    count = math.prod(torch.broadcast_shapes(x.shape, target.shape))
+    return _shares(map(dims, operands), [dims(out)], count, reduction, backward=False)
+
+
+@rule("mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward")
+@rule("binary_cross_entropy_backward")
+def elementwise_loss_backward(grad: Layout, x: Layout, *, reduction: int, operands: list[Any], out: Any) -> Factors:
+    return _shares(map(dims, operands), [dims(out)], x.numel, reduction, backward=True)
+
+
+@rule("multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward")
+def margin_loss(*, op: Op, bound: dict[str, Any], reduction: int, out: Any) -> Factors:
+    x, schema = bound["self"], schema_of(op)
+    rows = lambda t: ["n", "class"][: t.ndim] if x.ndim == 2 else None
+    ins = [None if name == "weight" else rows(bound[name]) for name in schema.tensors]
+    return _shares(ins, map(rows, results(out)), x.numel, reduction, "backward" in schema.name, whole="class")
+
+
+@rule("_ctc_loss.default _ctc_loss_backward.default")
+def ctc_loss(*, bound: dict[str, Any], input_lengths: Sequence[int], target_lengths: Sequence[int]) -> Factors:
+    backward, padded = "grad" in bound, bound["targets"].ndim == 2
+    starts = list(itertools.accumulate(target_lengths, initial=0))
+    if not len(input_lengths) == len(target_lengths) == bound["log_probs"].shape[1]:
+        raise RuntimeError("input_lengths and target_lengths must be of size batch_size")
+    if not padded and bound["targets"].numel != starts[-1]:
+        raise RuntimeError(f"Expected {starts[-1]} concatenated targets, but got {bound['targets'].numel}")
+
+    def kernel(here: Here, *shards: Tensor) -> Any:
+        runs, operands = here.ins[backward].dims[1].runs(here.coords), list(shards)
+        if not padded:
+            operands[1 + backward] = torch.cat([shards[1 + backward][starts[a] : starts[b]] for a, b in runs])
+        mine = lambda lengths: [n for a, b in runs for n in lengths[a:b]]
+        out = here.call(*operands, input_lengths=mine(input_lengths), target_lengths=mine(target_lengths))
+        # A rank's table is as wide as its own longest target needs.
+        return out if backward else (out[0], F.pad(out[1], (0, 2 * max(target_lengths) + 1 - out[1].shape[2])))
+
+    ins, outs = ["_ n _", "n _" if padded else "_"], ["n", "n _ _"]
+    return Factors(["n", *ins, *outs], ins[:1], kernel=kernel) if backward else Factors(ins, outs, kernel=kernel)
+
+
+@rule("_ctc_loss.Tensor _ctc_loss_backward.Tensor")
+def ctc_loss_with_tensor_lengths(*, op: Op) -> Steps:
+    def steps(run: Run, *_: Any) -> Any:
+        given = (run.read(v.reshape(-1)) if name.endswith("lengths") else v for name, v in run.bound.items())
+        return op.overloadpacket.default(*given)
+
+    return Steps(steps)
+
+
+@rule("glu glu_backward")
+def glu(*, bound: dict[str, Any], operands: list[Any], dim: int) -> Factors | Steps:
+    """With the two halves interleaved, a split dim takes no traffic."""
+    names = dims(bound["self"])
+    if not crosses(bound["self"], [dim]):
+        return Factors([names] * len(operands), [names], whole=names[dim])
+
+    def steps(run: Run, *tensors: Tensor) -> Tensor:
+        value, gate = widened(tensors[-1]).chunk(2, dim)
+        gate = gate.sigmoid()
+        if len(tensors) == 1:
+            return value * gate
+        return torch.cat([gated := gate * tensors[0], gated * value * (1 - gate)], dim)
+
+    return Steps(steps)
+
+
+@rule("log_sigmoid_forward")
+def log_sigmoid(x: Layout, *, out: Any) -> Plan:
+    """Only the CPU fills the buffer; elsewhere it is empty."""
+    plan = solve(elementwise([x], out[0]), [x], out[:1])
+    buffer = plan.out_layouts[0] if out[1].shape == x.shape else Layout.replicated(x.mesh, out[1].shape, x.dtype)
+    return dataclasses.replace(plan, out_layouts=(*plan.out_layouts, buffer))
+
+
+@rule("log_sigmoid_backward")
+def log_sigmoid_backward(grad: Layout, x: Layout, buffer: Layout) -> Factors:
+    return Factors([dims(grad), dims(x), dims(x) if buffer.shape == x.shape else None], [dims(x)])

@@ -1,0 +1,282 @@
+"""Normalizations. Where the dims that they average over are split, the averages are reduced."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hp._torch import Op
+from hp.layout import Layout
+from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
+from hp.ops.meta import MENDS
+from hp.ops.rules.statistics import check_floating, crosses, settled, widened
+from hp.ops.schema import Kwargs, schema_of
+from hp.ops.table import rule
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+# The means of some tensors, each over the same dims and fit to broadcast, in one collective.
+Means = Callable[..., Sequence[Tensor]]
+
+
+def _means_over(run: Run, over: list[int]) -> Means:
+    return lambda *xs: settled(run, torch.stack([x.mean(over, keepdim=True) for x in xs])).unbind()
+
+
+def _moments(x: Tensor, means: Means) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` about its mean, that mean, and the variance."""
+    (mean,) = means(x)
+    centered = x - mean
+    return centered, mean, means(centered * centered)[0]
+
+
+def _beside(run: Run, x: Tensor, *others: Any) -> list[Any]:
+    """Widened, and laid out to broadcast with `x` where it is: a weight's split must not move the activations."""
+    model = run.layout(x)
+
+    def aligned(t: Tensor) -> Layout:
+        own = run.layout(t).reduced.without(model.split_axes)
+        pairs = zip(own.dims, model.dims[model.ndim - own.ndim :])
+        return own.replace(
+            dims=[theirs if theirs.size == mine.size else mine.without(mine.axes) for mine, theirs in pairs]
+        )
+
+    return [t if t is None else widened(run.move(t, aligned(t))) for t in (x, *others)]
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _input_grad(grad: Tensor, normal: Tensor, rstd: Tensor, means: Means) -> Tensor:
+    shift, slope = means(grad, grad * normal)
+    return (grad - shift - normal * slope) * rstd
+
+
+def _summed(x: Tensor, over: list[int]) -> Tensor:
+    return x.sum(over) if over else x
+
+
+def _masked(mask: Sequence[bool], *makers: Callable[[], Tensor]) -> tuple[Tensor | None, ...]:
+    return tuple(make() if wanted else None for wanted, make in zip(mask, makers))
+
+
+def _by_channel(x: Tensor, *vectors: Any) -> list[Any]:
+    return [v if v is None else v.reshape(-1, *[1] * (x.ndim - 2)) for v in vectors]
+
+
+def _check_parameters(op: Op, x: Layout, *parameters: Layout | None) -> None:
+    check_floating(op, x)
+    dtypes = {p.dtype for p in parameters if p}
+    if not (dtypes <= {x.dtype} or (x.dtype.itemsize == 2 and dtypes == {torch.float32})):
+        raise RuntimeError(f"expected parameters of the input's dtype, {x.dtype}, but found {dtypes}")
+
+
+@rule("native_layer_norm _fused_rms_norm.default")
+def layer_norm(x: Layout, normalized_shape: Sequence[int], *, op: Op, operands: list[Any]) -> Factors | Steps:
+    lead, names, rms = x.ndim - len(normalized_shape), dims(x), op is not aten.native_layer_norm.default
+    over, rows = list(range(lead, x.ndim)), [*names[:lead], *[None] * len(normalized_shape)]
+    if not crosses(x, over):
+        return Factors([rows, *[None] * len(operands[1:])], [rows] * (2 if rms else 3))
+    if not rms:
+        _check_parameters(op, *operands)
+
+    def steps(run: Run, *tensors: Tensor) -> Any:
+        wide, *parameters = _beside(run, *tensors)
+        means, eps = _means_over(run, over), run.bound["eps"]
+        centered, *mean, var = (wide, *means(wide * wide)) if rms else _moments(wide, means)
+        rstd = (var + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+        return _affine(centered * rstd, *parameters), *mean, rstd
+
+    return Steps(steps)
+
+
+@rule("native_layer_norm_backward _fused_rms_norm_backward")
+def layer_norm_backward(
+    grad: Layout, x: Layout, normalized_shape: Sequence[int], *, output_mask: Sequence[bool]
+) -> Factors | Steps:
+    lead, names, rms = x.ndim - len(normalized_shape), dims(x), len(output_mask) == 2
+    over, rows = list(range(lead, x.ndim)), [*names[:lead], *[None] * len(normalized_shape)]
+    if not crosses(x, over):
+        parameters = [None] * (1 if rms else 2)
+        return Factors([rows] * (3 if rms else 4) + parameters, [rows, *parameters], like=x)
+
+    def steps(run: Run, grad: Tensor, x: Tensor, *_: Any) -> Any:
+        x, grad, mean, rstd, weight = _beside(run, x, grad, *map(run.bound.get, ("mean", "rstd", "weight")))
+        normal, scaled, means = (x if rms else x - mean) * rstd, _affine(grad, weight), _means_over(run, over)
+        return _masked(
+            output_mask,
+            lambda: (
+                (scaled - normal * means(scaled * normal)[0]) * rstd
+                if rms
+                else _input_grad(scaled, normal, rstd, means)
+            ),
+            lambda: _summed(grad * normal, list(range(lead))),
+            lambda: _summed(grad, list(range(lead))),
+        )
+
+    return Steps(steps)
+
+
+def _by_group(x: Layout, group: int, ins: str, outs: str) -> Factors | None:
+    """For a group norm that keeps each group on one rank. A letter a tensor: activations, statistics, parameters."""
+    parts = x.dims[1].unflatten([group, x.shape[1] // group])
+    if x.numel and (parts is None or parts[1].axes or crosses(x, range(2, x.ndim))):
+        return None
+    names = {"a": ["n", ("g", "c"), *[None] * (x.ndim - 2)], "s": ["n", "g"], "p": [("g", "c")]}
+
+    def kernel(here: Here, *shards: Any) -> Any:
+        count, channels = shards[0].shape[:2]
+        shards = tuple(s if s is None or s.ndim > 2 else s.contiguous() for s in shards)
+        return here.call(*shards, N=count, C=channels, group=group * channels // x.shape[1] if x.shape[1] else group)
+
+    sizes: Any = {"g": group, "c": x.shape[1] // group}
+    return Factors([names[k] for k in ins], [names[k] for k in outs], whole="c", sizes=sizes, like=x, kernel=kernel)
+
+
+def _group_means(run: Run, group: int) -> Means:
+    """By way of each channel's mean, so that the activations stay where they are."""
+
+    def means(*xs: Tensor) -> Sequence[Tensor]:
+        spatial = list(range(2, xs[0].ndim))
+        each = torch.stack([x.mean(spatial) if spatial else x for x in xs])
+        layout = run.layout(each).reduced
+        each = run.move(each, layout.without(layout.dims[2].axes))
+        return [_per_channel(mean, xs[0]) for mean in each.unflatten(2, (group, -1)).mean(3)]
+
+    return means
+
+
+def _per_channel(statistic: Tensor, x: Tensor) -> Tensor:
+    spread = statistic[:, :, None].expand(-1, -1, x.shape[1] // statistic.shape[1])
+    return spread.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+@rule("native_group_norm")
+def group_norm(x: Layout, weight: Any, bias: Any, group: int, eps: float, *, op: Op) -> Factors | Steps:
+    _check_parameters(op, x, weight, bias)
+
+    def steps(run: Run, x: Tensor, *parameters: Tensor) -> Any:
+        x, weight, bias = _beside(run, x, *_by_channel(x, *parameters))
+        centered, mean, var = _moments(x, _group_means(run, group))
+        rstd = (var + eps).rsqrt()
+        return _affine(centered * rstd, weight, bias), *(t.flatten(1)[:, :: x.shape[1] // group] for t in (mean, rstd))
+
+    return _by_group(x, group, "app", "ass") or Steps(steps)
+
+
+@rule("native_group_norm_backward")
+def group_norm_backward(grad: Layout, x: Layout, *, group: int, output_mask: Sequence[bool]) -> Factors | Steps:
+    def steps(run: Run, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any) -> Any:
+        statistics = _per_channel(mean, x), _per_channel(rstd, x)
+        x, grad, mean, rstd, weight = _beside(run, x, grad, *statistics, *_by_channel(x, weight))
+        normal, over = (x - mean) * rstd, [0, *range(2, x.ndim)]
+        return _masked(
+            output_mask,
+            lambda: _input_grad(_affine(grad, weight), normal, rstd, _group_means(run, group)),
+            lambda: (grad * normal).sum(over),
+            lambda: grad.sum(over),
+        )
+
+    return _by_group(x, group, "aassp", "app") or Steps(steps)
+
+
+def _first(bound: Kwargs, names: str, default: Any = None) -> Any:
+    """The batch norms have many names for one argument."""
+    return next((bound[name] for name in names.split() if name in bound), default)
+
+
+@rule("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm")
+@rule("_native_batch_norm_legit_functional _batch_norm_with_update _batch_norm_with_update_functional")
+@rule("_batch_norm_no_update miopen_batch_norm")
+def batch_norm(x: Layout, *, op: Op, bound: Kwargs, operands: list[Any], out: Any) -> Steps | None:
+    """The statistics are those of the whole batch, however it is split."""
+    name, over = schema_of(op).name, [0, *range(2, x.ndim)]
+    training, eps = bound.get("training", "with_update" in name), _first(bound, "eps epsilon")
+    momentum, functional = _first(bound, "momentum exponential_average_factor"), name.endswith("functional")
+    if not x.numel or not (training or all(operands[3:] or [None])):
+        return None
+    _check_parameters(op, *operands)
+    if any(vector and vector.numel != x.shape[1] for vector in operands[1:]):
+        raise RuntimeError(f"batch_norm's weight, bias and running statistics should contain {x.shape[1]} elements")
+    count = x.numel // x.shape[1]
+
+    def steps(run: Run, x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
+        running = tuple(r.clone() for r in running) if functional else running
+        x, weight, bias = _beside(run, x, *_by_channel(x, weight, bias))
+        if training:
+            centered, mean, var = _moments(x, _means_over(run, over))
+            for old, new in zip(running, (mean, var * count / (count - 1))):
+                if old is not None:
+                    old.copy_(widened(old) * (1 - momentum) + new.view(old.shape) * momentum)
+        else:
+            _, mean, var = _beside(run, x, *_by_channel(x, *running))
+            centered = x - mean
+        rstd = (var + eps).rsqrt()
+        result = _affine(centered, _affine(rstd, weight), bias).to(out[0].dtype)
+        saved = [t.flatten().to(like.dtype, copy=True) for t, like in zip((mean, rstd), out[1:]) if like.numel()]
+        blanks = out[1 + len(saved) : len(out) - 2 * functional]  # what only the device's own backward would read
+        return result, *saved, *(x.new_zeros(t.shape, dtype=t.dtype) for t in blanks), *(running if functional else ())
+
+    return Steps(steps)
+
+
+@rule("native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward")
+def batch_norm_backward(*, bound: Kwargs) -> Steps | None:
+    training, over = _first(bound, "train update", True), [0, *range(2, bound["input"].ndim)]
+
+    def steps(run: Run, *_: Any) -> Any:
+        given = run.bound
+        names = ("save_mean", "save_invstd save_var") if training else ("running_mean", "running_var")
+        vectors = _by_channel(given["input"], *(_first(given, name) for name in (*names, "weight")))
+        x, grad, mean, rstd, weight = _beside(run, given["input"], _first(given, "grad_out grad_output"), *vectors)
+        rstd = rstd if training else (rstd + _first(given, "eps epsilon")).rsqrt()
+        normal, mask = (x - mean) * rstd, given.get("output_mask", [True] * 3)
+        sums = torch.stack([grad.sum(over, keepdim=True), (grad * normal).sum(over, keepdim=True)])
+        if training and mask[0]:  # the parameters' gradients are the very sums that the input's needs
+            sums = settled(run, sums)
+            shift, slope = sums / (x.numel() // x.shape[1])
+            grad = grad - shift - normal * slope
+        return _masked(mask, lambda: grad * _affine(rstd, weight), sums[1].flatten, sums[0].flatten)
+
+    return Steps(steps) if bound["input"].numel else None
+
+
+@rule("_weight_norm_interface")
+def weight_norm(v: Layout, g: Layout, dim: int, *, out: Any) -> Steps:
+    over = [d for d in range(v.ndim) if d != wrap_dim(dim, v.ndim)]
+
+    def steps(run: Run, v: Tensor, g: Tensor) -> Any:
+        v, g = _beside(run, v, g.reshape([1 if d in over else n for d, n in enumerate(v.shape)]))
+        norms = torch.linalg.vector_norm(v, dim=over, keepdim=True) if over else v.abs()
+        return v * (g / norms), norms.view(out[1].shape)
+
+    return Steps(steps)
+
+
+@rule("_weight_norm_interface_backward")
+def weight_norm_backward(grad: Layout, v: Layout, g: Layout, dim: int) -> Steps:
+    over = [d for d in range(v.ndim) if d != wrap_dim(dim, v.ndim)]
+    shape = [1 if d in over else n for d, n in enumerate(v.shape)]
+
+    def steps(run: Run, grad: Tensor, v: Tensor, *vectors: Tensor) -> Any:
+        v, grad, gain, norms = _beside(run, v, grad, *(t.reshape(shape) for t in vectors))
+        along = _summed(grad * v, over).view(shape) / norms
+        return (grad - v * (along / norms)) * (gain / norms), along.view(g.shape)
+
+    return Steps(steps)
+
+
+def _mend_statistics(out: Any, bound: Kwargs) -> Any:
+    """On the CPU the saved statistics have the parameters' dtype, and a batch norm saves none in eval mode."""
+    if out[0].device.type != "cpu":
+        return out
+    names = ("weight", "bias", "running_mean", "input")
+    dtype = next(bound[name].layout.dtype for name in names if bound.get(name) is not None)
+    saved = (t.new_empty(t.shape if bound.get("training", True) else 0, dtype=dtype) for t in out[1:3])
+    return out[0], *saved, *out[3:]
+
+
+for _name in "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit".split():
+    MENDS[getattr(aten, _name).default] = _mend_statistics

@@ -1,0 +1,56 @@
+"""Scans. Across a split dim each rank starts from the totals of the ranks before it."""
+
+import math
+from typing import Any
+
+import torch
+
+from hp._torch import Op
+from hp.layout import Dim, Layout
+from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
+from hp.ops.rules.reduce import reduced_dims
+from hp.ops.rules.statistics import crosses
+from hp.ops.schema import schema_of
+from hp.ops.table import rule
+
+Tensor = torch.Tensor
+_SCANS: dict[str, Any] = {
+    "cumsum": (torch.cumsum, torch.sum),
+    "cumprod": (torch.cumprod, torch.prod),
+    "logcumsumexp": (torch.logcumsumexp, torch.logsumexp),
+}
+
+
+@rule("cumsum.default cumprod.default logcumsumexp _logcumsumexp")
+def scan(x: Layout, dim: int, *, op: Op, out: Any) -> Factors | Steps:
+    name, names, d = schema_of(op).name.lstrip("_"), dims(x), wrap_dim(dim, x.ndim)
+    if not crosses(x, reduced_dims(x, dim)):
+        return Factors([names], [names], whole=names[dim], passes="sum" if name == "cumsum" else ())
+    inexact = out.dtype.is_floating_point or out.dtype.is_complex
+    if out.dtype == torch.bool or (name == "logcumsumexp" and not inexact):
+        raise NotImplementedError(f'"{name}" not implemented for {out.dtype}')
+    # A rank's product can overflow where the running one doesn't.
+    wide = torch.promote_types(out.dtype, torch.double if name == "cumprod" else torch.float) if inexact else torch.long
+    running, total = _SCANS[name]
+    along = x.dims[d] if len(x.dims[d]) == 1 else x.dims[d].contiguous()
+    source = x.reduced.with_dim(d, along)
+    ranks = Dim.chunked(x.mesh, math.prod(along.counts), along.axes)
+    totals = source.with_dim(d, ranks).replace(dtype=wide)
+
+    def finish(here: Here, shard: Tensor, totals: Tensor) -> Tensor:
+        before = ranks[0].span(here.coords)[0]
+        whole = running(torch.cat([totals.narrow(d, 0, before), shard.to(wide)], d), d)
+        return whole.narrow(d, before, shard.shape[d]).to(out.dtype)
+
+    def steps(run: Run, x: Tensor) -> Tensor:
+        x = run.move(x, source).to(out.dtype)
+        own = run.local(lambda here, shard: total(shard.to(wide), d, keepdim=True), totals, x)
+        return run.local(finish, run.layout(x), x, run.move(own, totals.without(along.axes)))
+
+    return Steps(steps)
+
+
+@rule("cummax cummin")
+def running_extreme(x: Layout, dim: int) -> Factors:
+    names = dims(x)
+    return Factors([names], [names, names], whole=names[dim])
