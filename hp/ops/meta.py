@@ -11,12 +11,14 @@ from hp import _torch
 from hp._torch import Op
 from hp.layout import Layout
 from hp.layout.frozen import Frozen
-from hp.ops.schema import Kwargs, Schema, pack, results
+from hp.ops.schema import Kwargs, Schema, pack, results, schema_of
 
 _MOST_PROBED = 1 << 22
 
 # Ops whose meta kernel is off: fn(what the meta kernel returned, the arguments by name) -> the right results.
 MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
+# Ops whose meta kernel refuses valid calls: fn(the arguments by name) -> the results, for those too large to probe.
+STAND_INS: dict[Op, Callable[[Kwargs], Any]] = {}
 
 
 def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> tuple[int, ...]:
@@ -98,7 +100,10 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
         except Exception:
             operands = [item for item in schema.operands(bound) if isinstance(item, Operand)]
             if any(o.extent > _MOST_PROBED or o.device.type != "cpu" for o in operands):
-                raise
+                if schema.op not in STAND_INS:
+                    raise
+                with _fakes():
+                    return STAND_INS[schema.op](bound)
         # Meta kernels raise other exceptions than the real ones, and refuse a few valid calls: ask the real one.
         with torch.random.fork_rng(devices=[]):
             out = _run(schema, bound, _ones)
@@ -107,3 +112,26 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
         with _fakes():
             blank = lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
             return pack(out, (blank(t) if isinstance(t, torch.Tensor) else t for t in results(out)))
+
+
+def check_casts(schema: Schema, bound: Kwargs) -> None:
+    """Meta kernels let an `out` have dtypes that some real ones refuse. Where a cast is asked for, ask the real one."""
+    assert schema.functional
+    functional = schema_of(schema.functional)
+    given = dict(zip(functional.names, (value for name, value in bound.items() if name not in schema.outs)))
+    operands = [item for item in schema.operands(bound) if isinstance(item, Operand)]
+    if any(o.extent > _MOST_PROBED or o.device.type != "cpu" for o in operands):
+        return
+    wanted = [out.layout.dtype for out in results([bound[name] for name in schema.outs])]
+    try:
+        if [getattr(t, "dtype", None) for t in results(shapes(functional, given))] == wanted:
+            return
+        _probe(functional, given)
+    except (RuntimeError, ValueError):  # it is the made-up data that it refuses, or it needs the dtype of `out`
+        return
+    _probe(schema, bound)
+
+
+def _probe(schema: Schema, bound: Kwargs) -> Any:
+    with _torch.no_modes(), _torch.below_autograd(), torch.random.fork_rng(devices=[]):
+        return _run(schema, bound | ({"generator": None} if "generator" in bound else {}), _ones)

@@ -43,9 +43,11 @@ def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
     rule = rule_for(op)
     own_draws = torch.Tag.nondeterministic_seeded in op.tags and any(l and l.mesh.rng == "sharded" for l in layouts)
     reads = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+    reads = reads or "index_put" in schema.name  # only its rule refuses bad input without data, and before any write
     if not (schema.is_view or forward or own_draws or reads or any(layout and layout.axes for layout in layouts)):
         return Decision(None)
     if schema.outs and schema.functional:
+        meta.check_casts(schema, bound)
         return Decision(Steps(_by_functional), meta.shapes(schema, bound))
     outs = meta.shapes(schema, bound)
     try:

@@ -5,7 +5,7 @@ import torch
 
 import hp
 from hp.testing import assert_matches
-from tests.helpers import kinds, put, traffic
+from tests.helpers import assert_equal, kinds, put, traffic
 
 OFFSETS = torch.tensor([4, 4, 8, 12], dtype=torch.int32)
 
@@ -32,3 +32,10 @@ def test_nothing_is_gathered(tokens, experts, layout):
     grads, backward = traffic(torch.autograd.grad, out, (a, b), torch.ones_like(out))
     assert (repr(hp.layout_of(out)), kinds(forward), kinds(backward)) == (layout, [], [])
     assert hp.layout_of(grads[1]).dims == hp.layout_of(b).dims
+
+
+def test_float32_experts_of_a_real_size():
+    a, b = torch.randn(12, 1024), torch.randn(4, 1024, 1028)
+    assert_equal(
+        torch._grouped_mm(put(a), put(b, "x"), OFFSETS), torch._grouped_mm(a, b, OFFSETS), rtol=1e-4, atol=1e-3
+    )

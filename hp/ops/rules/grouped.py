@@ -9,6 +9,7 @@ import torch
 
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan
+from hp.ops.meta import STAND_INS
 from hp.ops.solver import solve
 from hp.ops.table import rule
 
@@ -19,6 +20,21 @@ _FORMS = {
     (2, 2): "m j, j n -> g m n",
     (3, 3): "g m k, g k n -> g m n",
 }
+
+
+def _result(bound: dict[str, Any]) -> torch.Tensor:
+    """torch's meta kernel takes only bfloat16."""
+    a, b, offs = (bound[name] for name in ("self", "mat2", "offs"))
+    form = Factors(_FORMS[a.layout.ndim, b.layout.ndim])
+    sizes = dict(
+        zip([*form.ins[0], *form.ins[1], "g"], [*a.layout.shape, *b.layout.shape, *(offs.layout.shape if offs else ())])
+    )
+    return torch.empty(
+        [sizes[name] for name in form.outs[0]], dtype=bound["out_dtype"] or a.layout.dtype, device=a.device
+    )
+
+
+STAND_INS[torch.ops.aten._grouped_mm.default] = _result
 
 
 def _aligned(shard: torch.Tensor, by_column: bool) -> torch.Tensor:
