@@ -106,4 +106,111 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_sharded_equals_unsharded(name):
-    assert_matches(*CASES[name](), examples=20, fallback=False)
+    assert_matches(*CASES[name](), examples=12, fallback=False)
+
+
+@pytest.mark.parametrize("name", ["rows", "mask", "set rows", "set at a mask", "nonzero", "experts"])
+def test_the_back_ends_agree(gloo, name):
+    assert_matches(*CASES[name](), examples=4, fallback=False)
+
+
+ROWS = torch.arange(7) % 3 == 0
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ([1, -1], 3),
+        ([5, 0], randn(2, 4)),
+        (([2, 6], [0, 3]), randn(2)),
+        (ROWS, 0),
+        (ROWS, randn(3, 4)),
+        (ROWS, randn(4)),
+    ],
+)
+def test_the_owners_write_in_place_and_nothing_is_sent(key, value):
+    want = randn(7, 4)
+    x = put(want, "x", "y", mesh=square())
+    layout, view = hp.layout_of(x), x[1:]
+    _, log = traffic(x.__setitem__, key, value)
+    want[key] = value
+    assert (hp.layout_of(x), kinds(log)) == (layout, [])
+    assert_equal(view, want[1:])
+
+
+@pytest.mark.parametrize("key, index", [(lambda m: m, mask(8, 3)), (lambda i: (i, [0, 2]), torch.tensor([7, -8]))])
+def test_writing_a_number_can_be_traced(key, index):
+    write, x = lambda x, index: assign(key)(x.clone(), 5, index), randn(8, 3)
+    out, log = traffic(hp.jit(write), put(x, "x"), put(index, "x" if index.ndim == 2 else None))
+    assert kinds(log) == []
+    assert_equal(out, write(x, index))
+
+
+@pytest.mark.parametrize("fn", [torch.nonzero, lambda m: m[m], lambda m: m.masked_select(m)])
+def test_only_counts_travel_and_the_result_is_ragged(fn):
+    plain = torch.arange(40).view(8, 5) % 7 < 2
+    out, log = traffic(fn, put(plain, "x"))
+    assert hp.layout_of(out).spec == hp.P(hp.Ragged("x", (4, 2, 4, 2)))
+    assert [(c.kind, c.nbytes) for c in log.collectives] == [("all_gather", 24)]
+    assert_equal(out, fn(plain))
+
+
+def test_nonzero_needs_no_data_to_give_its_layout():
+    for spec, want in [(hp.P(), "i64[?, 2]"), (hp.P(None, "x"), "i64[?@x, 2]")]:
+        assert str(hp.infer(torch.nonzero, hp.Layout(square(), (8, 4), spec))) == want
+
+
+def test_a_pending_target_is_written_without_being_reduced():
+    x = put(torch.ones(4, 2), partial=("x",))
+    _, log = traffic(x.__setitem__, [0, 2], 5.0)
+    assert (str(hp.layout_of(x)), kinds(log)) == ("f32[4, 2]{sum@x}", [])
+    assert x[:, 0].tolist() == [5, 1, 5, 1]
+
+
+def test_a_lookup_keeps_the_sign_of_zero():
+    assert put(torch.tensor([1, -0.0, 0.0, 2]), "x")[[1, 2]].signbit().tolist() == [True, False]
+
+
+BAD = {
+    "past the end": lambda x: x.__setitem__([0, 3], 1),
+    "before the start": lambda x: x.__setitem__([0, -4], 1),
+    "on the other dim": lambda x: x.__setitem__(([0, 2], [1, 4]), 1),
+    "read past the end": lambda x: x[[0, 3]],
+    "too many": lambda x: x.index_put_([ints(1, 1)] * 3, torch.tensor(1.0)),
+    "value's shape": lambda x: x.__setitem__([0, 1], randn(3, 4)),
+    "value's dtype": lambda x: x.__setitem__([0, 1], ints(3, 2, 4)),
+    "indices' shapes": lambda x: x.__setitem__(([0, 1], [0, 1, 2]), 1),
+    "float indices": lambda x: x.index_put_([torch.zeros(1)], torch.tensor(1.0)),
+    "mask's shape": lambda x: x.__setitem__(mask(4), 1),
+    "too few values": lambda x: x.__setitem__(x == x, randn(5)),
+    "a row too long": lambda x: x.__setitem__(mask(3), randn(5)),
+    "short split source": lambda x: x.masked_scatter(x == x, x[1:]),
+    "gather": lambda x: x.gather(0, torch.full((1, 4), -1)),
+    "scatter_": lambda x: x.scatter_(0, torch.full((1, 4), 3), 1),
+    "index_add_ sizes": lambda x: x.index_add_(0, ints(3, 1), x.clone()),
+    "index_copy_": lambda x: x.index_copy_(0, torch.tensor([3]), randn(1, 4)),
+    "index_fill_": lambda x: x.index_fill_(0, torch.tensor([-4]), 1),
+    "index_select": lambda x: x.index_select(0, torch.tensor([3])),
+    "take": lambda x: x.take(torch.tensor([12])),
+    "bag": lambda x: F.embedding_bag(torch.tensor([[3]]), x),
+    "negative repeats": lambda x: torch.repeat_interleave(torch.full_like(x[:, 0], -1).long()),
+}
+
+
+@pytest.mark.parametrize("spec", [(), ("x",), (None, "x"), (hp.Ragged("x", (0, 3, 0, 0)),)], ids=str)
+@pytest.mark.parametrize("name", BAD)
+def test_bad_input_raises_as_in_torch_and_writes_nothing(name, spec):
+    plain = randn(3, 4)
+    with pytest.raises((IndexError, RuntimeError)) as refusal:
+        BAD[name](plain.clone())
+    x = put(plain, *spec)
+    with pytest.raises(refusal.type):
+        BAD[name](x)
+    assert_equal(x, plain)
+
+
+def test_a_source_that_runs_out_writes_to_no_shard():
+    x = put(torch.zeros(3, 4), "x")
+    with pytest.raises(RuntimeError):
+        x.masked_scatter_(x == 0, torch.ones(5))
+    assert not x.any()

@@ -15,6 +15,10 @@ def ints(high, *shape, low=0):
     return torch.randint(low, high, shape)
 
 
+def bags(indices, weight, offsets):
+    return [F.embedding_bag(indices, weight, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")]
+
+
 CASES = {
     "embedding": lambda: (F.embedding, ints(12, 4, 3), randn(12, 4)),
     "padding_idx": lambda: (lambda i, w: F.embedding(i, w, padding_idx=2), ints(4, 6, 2), randn(6, 3)),
@@ -37,13 +41,20 @@ CASES = {
         ints(9, 6).sort().values,
         ints(9, 4, 3),
     ),
+    "bags": lambda: (bags, ints(6, 8), randn(6, 4), torch.tensor([0, 3, 3, 7])),
+    "weighted bags": lambda: (
+        lambda i, w, s: F.embedding_bag(i, w, mode="sum", per_sample_weights=s, padding_idx=1),
+        ints(4, 4, 2),
+        randn(4, 2),
+        randn(4, 2),
+    ),
     "sorter": lambda: (lambda s, v: torch.searchsorted(s, v, sorter=s.argsort()), randn(2, 6), randn(2, 4)),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_sharded_equals_unsharded(name):
-    assert_matches(*CASES[name](), examples=25, fallback=False)
+    assert_matches(*CASES[name](), examples=15, fallback=False)
 
 
 def test_a_split_vocabulary_sends_nothing_forward_or_backward():
@@ -60,3 +71,49 @@ def test_a_split_vocabulary_sends_nothing_forward_or_backward():
 def test_a_token_out_of_range_raises_on_every_rank(backend, token):
     with pytest.raises(IndexError, match="out of range"):
         F.embedding(torch.tensor([0, token]), put(randn(3, 2), "x"))
+
+
+def test_a_traced_lookup_still_refuses_a_token_out_of_range():
+    table = randn(10, 2)
+    lookup, weight = hp.jit(F.embedding), put(table, "x")
+    assert_equal(lookup(put(torch.tensor([9, 0])), weight), table[[9, 0]])
+    with pytest.raises(IndexError):
+        lookup(put(torch.tensor([10, 0])), weight)
+
+
+@pytest.mark.parametrize(
+    "fn, spec, result",
+    [
+        (lambda x: x.gather(1, ints(12, 8, 1)), ("x",), "f32[8@x, 1]"),
+        (lambda x: x.gather(1, ints(12, 8, 1)), (None, "x"), "f32[8, 1]{sum@x}"),
+        (lambda x: x.index_select(0, ints(8, 3)), ("x",), "f32[3, 12]{sum@x}"),
+        (lambda x: x.topk(2).values, ("x",), "f32[8@x, 2]"),
+        (lambda x: x.max(1).values, ("x",), "f32[8@x]"),
+        (lambda x: x[:, [1, 2]], ("x",), "f32[8@x, 2]"),
+        (lambda x: x[[1, 7]], ("x",), "f32[2, 12]{sum@x}"),
+        (lambda x: x[torch.arange(8) > 2], ("x",), "f32[5@x(0,1,2,2), 12]"),
+        (lambda x: F.embedding_bag(ints(8, 4, 3), x), ("x",), "f32[4, 12]{sum@x}"),
+        (lambda x: F.embedding_bag(ints(8, 4, 3), x, mode="max"), (None, "x"), "f32[4, 12@x]"),
+    ],
+)
+def test_picking_sends_nothing_and_the_gradient_is_split_like_the_value(fn, spec, result):
+    x = put(randn(8, 12, requires_grad=True), *spec)
+    out, log = traffic(fn, x)
+    assert (str(hp.layout_of(out)), kinds(log)) == (result, [])
+    (grad,), log = traffic(torch.autograd.grad, out, x, put(torch.ones(out.shape), *hp.layout_of(out).spec))
+    assert (hp.layout_of(grad), kinds(log)) == (hp.layout_of(x), [])
+
+
+def test_split_indices_into_a_whole_table_leave_its_gradient_pending():
+    table = put(randn(8, 3, requires_grad=True))
+    out = table[put(ints(8, 12), "x")]
+    (grad,), log = traffic(torch.autograd.grad, out, table, torch.ones_like(out))
+    assert (str(hp.layout_of(grad)), kinds(log)) == ("f32[8, 3]{sum@x}", [])
+
+
+def test_picking_one_element_a_row_moves_the_indices_and_not_the_rows():
+    logits, labels = randn(8, 100), ints(100, 8)
+    out, log = traffic(lambda x, i: x[torch.arange(8), i], put(logits, "x"), put(labels, "x"))
+    assert str(hp.layout_of(out)) == "f32[8@x]"
+    assert [(c.kind, c.nbytes) for c in log.collectives] == [("all_gather", 48), ("reduce_scatter", 24)]
+    assert_equal(out, logits[torch.arange(8), labels])

@@ -181,6 +181,8 @@ def index_put(
     if mask and (mask.split_axes or values.split_axes):
         return Steps(by_counts)
     if any(map(_is_mask, indices)):
+        if not any(layout and layout.split_axes for layout in operands):
+            return None  # torch's own kernel, which jit can trace
         return Steps(lambda run, x, *rest: run.call(x, indices=_as_integers(rest[:-1]), values=rest[-1]))
     picks, names = _Picks.of(indices), table_dims(x)
     _check_value(values, picks.among(x.shape, picks.shape))
