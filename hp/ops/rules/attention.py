@@ -33,12 +33,12 @@ _LIBRARY = torch.library.Library("hp", "FRAGMENT")
 def _reseeded(name: str) -> Op:
     """The kernel as an op that takes a stream number first, and draws that stream's own dropout mask.
 
-    It leaves the generator one draw further on, whatever its shard's size, so ranks stay in step.
+    The last stream in a process moves the generator on by one draw, whatever the shards' sizes, so ranks stay in step.
     It is an op so that `jit` replays the seeding too.
     """
     op = getattr(torch.ops.aten, name).default
 
-    def real(stream: int, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def real(stream: int, last: bool, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         device = query.device
         on_host = device.type == "cpu"
         source = (
@@ -50,14 +50,16 @@ def _reseeded(name: str) -> Op:
             return op(query, *args, **kwargs)
         finally:
             source.set_state(state)
-            torch.rand((), device=device)
+            if last:
+                torch.rand((), device=device)
 
     signature = str(_torch.schema(op)).partition("(")[2]
     _LIBRARY.define(
-        f"{name}(int stream, {signature}", tags=[torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe]
+        f"{name}(int stream, bool last, {signature}",
+        tags=[torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe],
     )
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hp::{name}", lambda stream, *args, **kwargs: op(*args, **kwargs), lib=_LIBRARY)
+    torch.library.register_fake(f"hp::{name}", lambda stream, last, *args, **kwargs: op(*args, **kwargs), lib=_LIBRARY)
     return getattr(torch.ops.hp, name).default
 
 
@@ -177,8 +179,8 @@ def attention(*, op: Op, bound: Kwargs, out: Any) -> Plan | None:
             }
             given |= dict.fromkeys({split.bias_name} & set(given))
         args, kwargs = schema.unbind(bound | given)
-        stream = split.stream(here.coords)
-        made = list(_RESEEDED[schema.name](stream, *args, **kwargs) if split.drops else op(*args, **kwargs))
+        stream, last = split.stream(here.coords), here.coords == mesh.slots(split.q.axes)[-1]
+        made = list(_RESEEDED[schema.name](stream, last, *args, **kwargs) if split.drops else op(*args, **kwargs))
         if split.drops:  # the seed that all ranks share
             made[seed] = _offset_seed(made[seed], -stream)
         made[:2] = (_resized(t, layout.local_shape(here.coords)) for t, layout in zip(made[:2], outs))

@@ -13,7 +13,7 @@ from hp._torch import Op
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Factors, Here, Plan, Run, Steps, dims
 from hp.ops.rules.pointwise import elementwise
-from hp.ops.rules.statistics import check_floating, crosses, located, widened
+from hp.ops.rules.statistics import check_floating, crosses, dense_call, located, widened
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -91,9 +91,9 @@ def _shares(ins: Any, outs: Any, count: int, reduction: int, backward: bool, **o
 
     def kernel(here: Here, *shards: Any) -> Any:
         if backward:
-            return here.call(shards[0] * (shards[1].numel() / count), *shards[1:])
+            return dense_call(here, shards[0] * (shards[1].numel() / count), *shards[1:])
         loss, *rest = results(here.call(*shards))
-        mine = math.prod(torch.broadcast_shapes(shards[0].shape, shards[1].shape if not options else ()))
+        mine = math.prod(torch.broadcast_shapes(shards[0].shape, () if "whole" in options else shards[1].shape))
         return (loss * (mine / count), *rest) if rest else loss * (mine / count)
 
     # The mean of nothing is NaN, which every rank must compute.
@@ -112,22 +112,47 @@ def elementwise_loss_backward(grad: Layout, x: Layout, *, reduction: int, operan
     return _shares(map(dims, operands), [dims(out)], x.numel, reduction, backward=True)
 
 
+def _without_meta(factors: Factors, operands: list[Any], shapes: Sequence[Any], dtype: torch.dtype) -> Steps:
+    """For an op that has no meta kernel, given its results' shapes."""
+    plan = solve(factors, operands, [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes])
+
+    def kernel(here: Here, *shards: Any) -> Any:
+        if any(dim.axes and not dim.length(here.coords) for t in plan.in_layouts if t for dim in t.dims):
+            return [shards[0].new_zeros(t.local_shape(here.coords)) for t in plan.out_layouts]
+        return (plan.kernel or dense_call)(here, *shards)
+
+    def steps(run: Run, *tensors: Any) -> Any:
+        moved = (t if t is None else run.move(t, layout) for t, layout in zip(tensors, plan.in_layouts))
+        made = run.local(kernel, plan.out_layouts, *moved)
+        return tuple(made) if len(made) > 1 else made[0]
+
+    return Steps(steps)
+
+
 @rule("multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward")
-def margin_loss(*, op: Op, bound: dict[str, Any], reduction: int, out: Any) -> Factors:
+def margin_loss(*, op: Op, bound: dict[str, Any], operands: list[Any], target: Layout, reduction: int) -> Steps | None:
     x, schema = bound["self"], schema_of(op)
-    rows = lambda t: ["n", "class"][: t.ndim] if x.ndim == 2 else None
-    ins = [None if name == "weight" else rows(bound[name]) for name in schema.tensors]
-    return _shares(ins, map(rows, results(out)), x.numel, reduction, "backward" in schema.name, whole="class")
+    backward, multilabel = "backward" in schema.name, "multilabel" in schema.name
+    if x.ndim != 2 or not x.numel or target.shape != x.shape[: 1 + multilabel]:
+        return None  # there is no batch to split, or torch refuses it
+    shapes = [x.shape] if backward else [x.shape[: reduction == _NONE], x.shape][: 1 + multilabel]
+    rows = lambda shape: ["n", "class"][: len(shape)]
+    ins = [None if name == "weight" else rows(bound[name].shape) for name in schema.tensors]
+    factors = _shares(ins, map(rows, shapes), x.numel, reduction, backward, whole="class")
+    return _without_meta(factors, operands, shapes, x.dtype)
 
 
 @rule("_ctc_loss.default _ctc_loss_backward.default")
-def ctc_loss(*, bound: dict[str, Any], input_lengths: Sequence[int], target_lengths: Sequence[int]) -> Factors:
-    backward, padded = "grad" in bound, bound["targets"].ndim == 2
+def ctc_loss(*, bound: dict[str, Any], operands: list[Any], log_probs: Layout, targets: Layout) -> Steps | None:
+    input_lengths, target_lengths = bound["input_lengths"], bound["target_lengths"]
+    backward, padded = "grad" in bound, targets.ndim == 2
     starts = list(itertools.accumulate(target_lengths, initial=0))
-    if not len(input_lengths) == len(target_lengths) == bound["log_probs"].shape[1]:
-        raise RuntimeError("input_lengths and target_lengths must be of size batch_size")
-    if not padded and bound["targets"].numel != starts[-1]:
-        raise RuntimeError(f"Expected {starts[-1]} concatenated targets, but got {bound['targets'].numel}")
+    if log_probs.ndim != 3 or not 0 < len(input_lengths) == len(target_lengths) == log_probs.shape[1]:
+        return None  # torch refuses it
+    steps, batch, _ = log_probs.shape
+    if targets.shape[:-1] != (batch,) and targets.shape != (starts[-1],):
+        return None
+    table = (batch, steps, 2 * max(target_lengths) + 1)
 
     def kernel(here: Here, *shards: Tensor) -> Any:
         runs, operands = here.ins[backward].dims[1].runs(here.coords), list(shards)
@@ -136,10 +161,13 @@ def ctc_loss(*, bound: dict[str, Any], input_lengths: Sequence[int], target_leng
         mine = lambda lengths: [n for a, b in runs for n in lengths[a:b]]
         out = here.call(*operands, input_lengths=mine(input_lengths), target_lengths=mine(target_lengths))
         # A rank's table is as wide as its own longest target needs.
-        return out if backward else (out[0], F.pad(out[1], (0, 2 * max(target_lengths) + 1 - out[1].shape[2])))
+        return out if backward else (out[0], F.pad(out[1], (0, table[2] - out[1].shape[2])))
 
     ins, outs = ["_ n _", "n _" if padded else "_"], ["n", "n _ _"]
-    return Factors(["n", *ins, *outs], ins[:1], kernel=kernel) if backward else Factors(ins, outs, kernel=kernel)
+    if backward:
+        factors = Factors(["n", *ins, *outs], ins[:1], kernel=kernel)
+        return _without_meta(factors, operands, [log_probs.shape], log_probs.dtype)
+    return _without_meta(Factors(ins, outs, kernel=kernel), operands, [(batch,), table], log_probs.dtype)
 
 
 @rule("_ctc_loss.Tensor _ctc_loss_backward.Tensor")

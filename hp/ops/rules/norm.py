@@ -9,7 +9,7 @@ from hp._torch import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
 from hp.ops.meta import MENDS
-from hp.ops.rules.statistics import check_floating, crosses, settled, widened
+from hp.ops.rules.statistics import check_floating, crosses, dense_call, settled, widened
 from hp.ops.schema import Kwargs, schema_of
 from hp.ops.table import rule
 
@@ -100,7 +100,7 @@ def layer_norm_backward(
     over, rows = list(range(lead, x.ndim)), [*names[:lead], *[None] * len(normalized_shape)]
     if not crosses(x, over):
         parameters = [None] * (1 if rms else 2)
-        return Factors([rows] * (3 if rms else 4) + parameters, [rows, *parameters], like=x)
+        return Factors([rows] * (3 if rms else 4) + parameters, [rows, *parameters], like=x, kernel=dense_call)
 
     def steps(run: Run, grad: Tensor, x: Tensor, *_: Any) -> Any:
         x, grad, mean, rstd, weight = _beside(run, x, grad, *map(run.bound.get, ("mean", "rstd", "weight")))
@@ -128,8 +128,9 @@ def _by_group(x: Layout, group: int, ins: str, outs: str) -> Factors | None:
 
     def kernel(here: Here, *shards: Any) -> Any:
         count, channels = shards[0].shape[:2]
-        shards = tuple(s if s is None or s.ndim > 2 else s.contiguous() for s in shards)
-        return here.call(*shards, N=count, C=channels, group=group * channels // x.shape[1] if x.shape[1] else group)
+        return dense_call(
+            here, *shards, N=count, C=channels, group=group * channels // x.shape[1] if x.shape[1] else group
+        )
 
     sizes: Any = {"g": group, "c": x.shape[1] // group}
     return Factors([names[k] for k in ins], [names[k] for k in outs], whole="c", sizes=sizes, like=x, kernel=kernel)

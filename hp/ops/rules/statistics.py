@@ -30,6 +30,11 @@ def settled(run: Run, x: Tensor) -> Tensor:
     return run.move(x, run.layout(x).reduced)
 
 
+def dense_call(here: Here, *shards: Any, **changes: Any) -> Any:
+    """For kernels that take contiguity for granted: a shard cut from a whole tensor may be a strided view."""
+    return here.call(*(shard if shard is None else shard.contiguous() for shard in shards), **changes)
+
+
 def check_floating(op: Op, x: Layout) -> None:
     if not x.dtype.is_floating_point:  # the meta kernels let this through
         raise NotImplementedError(f'"{schema_of(op).name}" not implemented for {x.dtype}')
