@@ -33,6 +33,12 @@ def test_sharded_equals_unsharded(name):
     assert_matches(fn, *map(torch.randn, shapes), examples=25, fallback=False)
 
 
+@pytest.mark.parametrize("name", ["reflect", "flip", "roll"])
+def test_the_back_ends_agree(gloo, name):
+    fn, *shapes = CASES[name]
+    assert_matches(fn, *map(torch.randn, shapes), examples=6, fallback=False)
+
+
 @pytest.mark.parametrize(
     "fn, most",
     [

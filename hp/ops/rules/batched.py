@@ -109,7 +109,7 @@ def nearest(x: Layout, *, op: Op, out: torch.Tensor, bound: dict[str, Any]) -> F
         return on_last_dims(op=op, operands=[x], out=out, bound=bound)
     names = dims(small)
     repeated = [*names[:-count], *((name, d) for d, name in enumerate(names[-count:], -count))]
-    sizes = {d: int(ratios[d]) for d in range(-count, 0)}
+    sizes: dict[Any, int] = {d: int(ratios[d]) for d in range(-count, 0)}
 
     def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
         if backward:

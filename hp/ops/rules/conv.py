@@ -73,7 +73,7 @@ class _Halo(dict[int, _Slide]):
         lead = wide if any(wide.dims[d].axes for d in spatial) else narrow
         for d in (d for d in spatial if lead.dims[d].axes and wide.shape[d] and narrow.shape[d]):
             model = in_one_piece(lead.dims[d])
-            sides = [
+            a, b = [
                 model
                 if dim.size == model.size
                 else in_one_piece(dim)
@@ -83,7 +83,7 @@ class _Halo(dict[int, _Slide]):
             ]
             extent = option("dilation", [1]) * (sizes[d] - 1) + 1
             self[d] = _Slide(
-                *sides, extent, option("stride", sizes), option("padding", [0]), bound.get("ceil_mode", False)
+                a, b, extent, option("stride", sizes), option("padding", [0]), bound.get("ceil_mode", False)
             )
 
     def _split(self, layout: Layout, span: Callable[[_Slide, Span, Span], Span]) -> Layout:
@@ -214,7 +214,7 @@ def _rebased(indices: torch.Tensor, old: Sequence[Span], new: Sequence[Span]) ->
     for (start, stop), (low, high) in zip(reversed(old), reversed(new)):
         flat += (indices % (stop - start) + (start - low)) * step
         indices, step = indices // (stop - start), step * (high - low)
-    return flat
+    return flat.clamp(0, step - 1)  # a dilated window of padding only has a stray index, which torch would write at
 
 
 _POOLS = ["avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices"]
@@ -224,9 +224,9 @@ def _pooling(x: Layout, pooled: Layout, op: Op, bound: dict[str, Any]) -> tuple[
     """The two sides with the batch and channels of `x`, their halo, and the whole plane."""
     count = 2 if "2d" in schema_of(op).name else 3
     lead = x if x.split_axes else pooled
-    sides = [side.reduced.replace(dims=[*lead.dims[:-count], *side.whole.dims[-count:]]) for side in (x, pooled)]
+    wide, narrow = [side.reduced.replace(dims=[*lead.dims[:-count], *side.whole.dims[-count:]]) for side in (x, pooled)]
     sizes = list(bound["kernel_size"]) * (count // len(bound["kernel_size"]))
-    return *sides, _Halo(x, pooled, sides[0].axes, sizes, bound), [(0, size) for size in x.shape[-count:]]
+    return wide, narrow, _Halo(x, pooled, wide.axes, sizes, bound), [(0, size) for size in x.shape[-count:]]
 
 
 def _within(plane: list[Span], frame: Spans) -> list[Span]:
