@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import hp
 from hp.testing.laws import assert_matches, assert_matches_on
-from tests.helpers import assert_equal, kinds, line, put, traffic
+from tests.helpers import assert_equal, kinds, line, put, square, traffic
 
 aten = torch.ops.aten
 INF, NAN = math.inf, math.nan
@@ -54,17 +54,32 @@ CASES = {
     "scalar": (lambda x: (x.softmax(0), x.logsumexp(0), x.argmax(), x.cumsum(0), x.norm(), x.max(0), x.mode()), ()),
     "empty": (lambda x: (x.softmax(0), x.softmax(1), x.logsumexp(0), x.argmax(1), x.cumsum(0), x.norm(dim=0)), (0, 3)),
     "logsumexp": (lambda x: (x.logsumexp(1), x.logsumexp((0, 2), True)), (3, 6, 2)),
-    "variance": (lambda x: (x.var(), x.std(1), torch.var_mean(x, 0, correction=0), torch.std_mean(x, 1, True, True)), (5, 6)),
-    "complex": (lambda x: (x.var(1), x.norm(dim=0), x.logsumexp(1), x.cumsum(0)), torch.randn(4, 3, dtype=torch.cfloat)),
+    "variance": (
+        lambda x: (x.var(), x.std(1), torch.var_mean(x, 0, correction=0), torch.std_mean(x, 1, True, True)),
+        (5, 6),
+    ),
+    "complex": (
+        lambda x: (x.var(1), x.norm(dim=0), x.logsumexp(1), x.cumsum(0)),
+        torch.randn(4, 3, dtype=torch.cfloat),
+    ),
     "norms": (lambda x: [torch.linalg.vector_norm(x, p, 1) for p in ORDS] + [aten.norm(x, 3)], (3, 6)),
     "dist": (lambda a, b: (torch.dist(a, b, 3), a.renorm(2, 0, 1.5)), (3, 6), (6,)),
-    "extremes": (lambda x: (x.argmax(), x.argmin(1), x.max(1), x.min(0, True), x.argmax(keepdim=True), x.aminmax(dim=1)), ODD),
+    "extremes": (
+        lambda x: (x.argmax(), x.argmin(1), x.max(1), x.min(0, True), x.argmax(keepdim=True), x.aminmax(dim=1)),
+        ODD,
+    ),
     "ties": (lambda x: (x.argmax(), x.argmin(0), x.max(1), (x > 0).min(1)), torch.arange(48).view(4, 6, 2) % 5),
-    "order": (lambda x: (x.median(1), x.nanmedian(0, True), x.mode(1), x.kthvalue(2, 0), x.cummax(1), x.cummin(0)), torch.randn(4, 6)),
+    "order": (
+        lambda x: (x.median(1), x.nanmedian(0, True), x.mode(1), x.kthvalue(2, 0), x.cummax(1), x.cummin(0)),
+        torch.randn(4, 6),
+    ),
     "trace": (lambda x: (x.trace(), x.long().trace()), torch.randn(4, 6) * 9),
     "histc": (lambda x: (x.histc(4), x.histc(3, -1, 1), (x * 0).histc(3)), torch.randn(4, 6)),
     "bincount": (lambda i, w: (i.bincount(), i.bincount(w, 9)), torch.tensor([1, 4, 1, 0, 6, 1]), torch.randn(6)),
-    "scans": (lambda x: (x.cumsum(0), x.cumprod(1), x.logcumsumexp(1), (x > 0).cumsum(1), x.clone().cumsum_(1)), torch.randn(4, 6)),
+    "scans": (
+        lambda x: (x.cumsum(0), x.cumprod(1), x.logcumsumexp(1), (x > 0).cumsum(1), x.clone().cumsum_(1)),
+        torch.randn(4, 6),
+    ),
     "scans, not finite": (lambda x: (x.cumsum(1), x.cumprod(1), x.logcumsumexp(1)), ODD),
     "scan gradients": (lambda x: (x.cumsum(0), x.logcumsumexp(1)), (4, 6)),
     "layer norm": (lambda x, w, b: (F.layer_norm(x, (6,), w, b), F.layer_norm(x, (4, 6))), (3, 4, 6), (6,), (6,)),
@@ -80,7 +95,12 @@ CASES = {
     "smoothing": (each_reduction(F.cross_entropy, label_smoothing=0.2), (5, 6), LABELS, torch.rand(6)),
     "one sample": (each_reduction(F.nll_loss), (6,), torch.tensor(4), torch.rand(6)),
     "all ignored": (each_reduction(F.nll_loss), (3, 4), torch.full((3,), -100)),
-    "nll 2d": (each_reduction(F.nll_loss, ignore_index=2), (2, 6, 4, 3), torch.arange(24).view(2, 4, 3) % 6, torch.rand(6)),
+    "nll 2d": (
+        each_reduction(F.nll_loss, ignore_index=2),
+        (2, 6, 4, 3),
+        torch.arange(24).view(2, 4, 3) % 6,
+        torch.rand(6),
+    ),
     "soft labels": (each_reduction(F.cross_entropy), (5, 6), torch.rand(5, 6)),
     "mse": (each_reduction(F.mse_loss), (5, 4), (5, 4)),
     "empty mse": (each_reduction(F.mse_loss), (0, 4), (0, 4)),
@@ -90,11 +110,15 @@ CASES = {
     "bce with logits": (each_reduction(F.binary_cross_entropy_with_logits), (5, 4), (5, 4), torch.rand(5, 1)),
     "kl": (lambda a, b: F.kl_div(a, b.softmax(1), reduction="batchmean"), (5, 4), (5, 4)),
     "multi margin": (each_reduction(F.multi_margin_loss), (5, 6), LABELS.clamp(min=0)),
-    "multilabel": (each_reduction(F.multilabel_margin_loss), (3, 4), torch.tensor([[3, 0, -1, 1], [1, -1, 0, 0], [0, 1, 2, -1]])),
+    "multilabel": (
+        each_reduction(F.multilabel_margin_loss),
+        (3, 4),
+        torch.tensor([[3, 0, -1, 1], [1, -1, 0, 0], [0, 1, 2, -1]]),
+    ),
     "ctc": (ctc(tuple), (6, 4, 5), torch.arange(12).view(4, 3) % 4 + 1),
     "ctc, concatenated": (ctc(torch.tensor), (6, 4, 5), torch.arange(6) % 4 + 1),
     "glu": (lambda x: (F.glu(x), F.glu(x, 0), F.logsigmoid(x)), (4, 6)),
-}  # fmt: skip
+}
 
 
 def check(name, examples):
@@ -191,3 +215,46 @@ def test_low_precision_norms_have_torchs_dtypes(parameters, spec):
     x, w = torch.randn(4, 4, 4).bfloat16().requires_grad_(), torch.ones(4, dtype=parameters, requires_grad=True)
     layouts = [hp.layout_of(put(x, *spec)), hp.layout_of(put(w))]
     assert_matches_on(norms, (x, w), layouts, fallback=False, rtol=0.05, atol=0.1)
+
+
+def test_layer_norms_backward_gathers_the_weight_but_not_the_bias():
+    x, weight, bias = (put(torch.randn(shape, requires_grad=True), "x") for shape in [(4, 8), (8,), (8,)])
+    y = F.layer_norm(x, (8,), weight, bias)
+    _, log = traffic(y.backward, torch.ones_like(y))
+    assert sorted(kinds(log)) == ["all_gather", "reduce_scatter", "reduce_scatter"]
+
+
+def test_the_cuda_only_norms_agree_with_the_portable_ones():
+    x, weight, grad = torch.randn(5, 6, requires_grad=True), torch.randn(6, requires_grad=True), torch.randn(5, 6)
+    xs, ws, gs = put(x.detach(), None, "x"), put(weight.detach()), put(grad, "x")
+    with torch.inference_mode():
+        y, rstd = aten._fused_rms_norm(xs, [6], ws, None)
+        grads = aten._fused_rms_norm_backward(gs, xs, [6], rstd, ws, [True, True])
+    want = F.rms_norm(x, [6], weight)
+    assert_equal((y, grads), (want, torch.autograd.grad(want, (x, weight), grad)))
+
+    xs = put(x.detach(), "x")
+    y, mean, rstd, reserve = aten.cudnn_batch_norm(xs, ws, None, None, None, True, 0.1, 1e-5)
+    grads = aten.cudnn_batch_norm_backward(xs, gs, ws, None, None, mean, rstd, 1e-5, reserve)
+    want = F.batch_norm(x, None, None, weight, training=True)
+    assert_equal((y, grads[:2]), (want, torch.autograd.grad(want, (x, weight), grad)))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.BatchNorm2d, torch.nn.InstanceNorm2d])
+@pytest.mark.parametrize("spec", [("x",), (None, "x"), (None, None, "x")])
+def test_a_modules_plain_running_statistics_are_written(kind, spec):
+    x, plain, fed_shards = torch.randn(5, 3, 4, 2), *(kind(3, track_running_stats=True) for _ in range(2))
+    assert_equal(fed_shards(put(x, *spec)), plain(x))
+    assert_equal(fed_shards.state_dict(), plain.state_dict())
+
+
+def test_jit_replays_the_summaries():
+    def step(x, mean, var):
+        loss = lambda x: F.cross_entropy(F.layer_norm(x, (6,)).cumsum(1), LABELS) + x.var() + x.norm()
+        return torch.func.grad(loss)(x), F.batch_norm(x, mean, var, training=True), x.argmax(1)
+
+    plain = torch.randn(5, 6), torch.zeros(6), torch.ones(6)
+    sharded = put(plain[0], "x", "y", mesh=square()), *(put(t, mesh=square()) for t in plain[1:])
+    jitted = hp.jit(step)
+    for _ in range(2):
+        assert_equal((jitted(*sharded), sharded), (step(*plain), plain), rtol=1e-4, atol=1e-4)

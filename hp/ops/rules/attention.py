@@ -158,6 +158,8 @@ def _covered(bound: Kwargs) -> bool:
     q, k, v = bound["query"], bound["key"], bound["value"]
     if not all(t.ndim == 4 and t.numel for t in (q, k, v)) or bound.get("return_debug_mask"):
         return False
+    if (mask := bound.get("attn_mask") or bound.get("attn_bias")) and not mask.dtype.is_floating_point:
+        return False
     return q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3] and q.shape[1] % k.shape[1] == 0
 
 
@@ -168,7 +170,7 @@ def attention(*, op: Op, bound: Kwargs, out: Any) -> Plan | None:
     schema = schema_of(op)
     split, mesh = _Split(schema.name, bound), bound["query"].mesh
     rest = (Layout.replicated(mesh, t.shape, t.dtype) if isinstance(t, Tensor) else None for t in out[2:])
-    outs = (*map(split.like_queries, out[:2]), *rest)
+    outs: tuple[Any, ...] = (*map(split.like_queries, out[:2]), *rest)
     seed = 2 if schema.name == _EFFICIENT else 6
 
     def kernel(here: Here, *shards: Any) -> Any:
@@ -197,7 +199,7 @@ def attention_backward(*, op: Op, bound: Kwargs, out: Any) -> Plan | None:
     split = _Split(schema.name.removesuffix("_backward"), bound)
     by_query = {name: split.like_queries(bound[name]) for name in (schema.names[0], "out", "logsumexp")}
     ins = {name: bound[name] and bound[name].whole for name in schema.tensors} | by_query | split.ins
-    outs = [
+    outs: list[Any] = [
         split.gradient(name, t.dtype) if t is not None and split.ins[name] else None for name, t in zip(split.ins, out)
     ]
 

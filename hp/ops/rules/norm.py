@@ -35,11 +35,9 @@ def _beside(run: Run, x: Tensor, *others: Any) -> list[Any]:
     model = run.layout(x)
 
     def aligned(t: Tensor) -> Layout:
-        own = run.layout(t).reduced.without(model.split_axes)
+        own = run.layout(t).whole
         pairs = zip(own.dims, model.dims[model.ndim - own.ndim :])
-        return own.replace(
-            dims=[theirs if theirs.size == mine.size else mine.without(mine.axes) for mine, theirs in pairs]
-        )
+        return own.replace(dims=[theirs if theirs.size == mine.size else mine for mine, theirs in pairs])
 
     return [t if t is None else widened(run.move(t, aligned(t))) for t in (x, *others)]
 
@@ -94,10 +92,13 @@ def layer_norm(x: Layout, normalized_shape: Sequence[int], *, op: Op, operands: 
 
 @rule("native_layer_norm_backward _fused_rms_norm_backward")
 def layer_norm_backward(
-    grad: Layout, x: Layout, normalized_shape: Sequence[int], *, output_mask: Sequence[bool]
+    grad: Layout, x: Layout, normalized_shape: Sequence[int], *, output_mask: Sequence[bool], bias: Any = None
 ) -> Factors | Steps:
     lead, names, rms = x.ndim - len(normalized_shape), dims(x), len(output_mask) == 2
     over, rows = list(range(lead, x.ndim)), [*names[:lead], *[None] * len(normalized_shape)]
+    if bias and bias.axes:  # it is there only for its shape, so it isn't gathered
+        blank = lambda here, shard: shard.new_empty(here.shape)
+        return Steps(lambda run, *tensors: run.call(bias=run.local(blank, bias.whole, tensors[-1])))
     if not crosses(x, over):
         parameters = [None] * (1 if rms else 2)
         return Factors([rows] * (3 if rms else 4) + parameters, [rows, *parameters], like=x, kernel=dense_call)
