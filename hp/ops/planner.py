@@ -63,6 +63,13 @@ def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
     return Decision(how, outs)
 
 
+def check(op: Op, bound: Kwargs) -> None:
+    """Raise if the op's own rule refuses the call."""
+    schema, rule = schema_of(op), table.RULES.get(op)
+    if rule and not schema.is_view and (outs := meta.shapes(schema, bound)) is not NotImplemented:
+        _apply(rule, schema, bound, [x.layout if isinstance(x, Operand) else None for x in schema.operands(bound)], outs, ())
+
+
 def _whole(source: Any, out: torch.Tensor) -> Layout:
     return Layout.replicated(source.mesh, out.shape, out.dtype)
 

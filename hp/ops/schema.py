@@ -107,7 +107,7 @@ def schema_of(op: Op) -> Schema:
 
 def results(value: Any) -> list[Any]:
     """What an op returned, flattened."""
-    return [leaf for item in value for leaf in results(item)] if isinstance(value, list | tuple) else [value]
+    return [leaf for item in value for leaf in results(item)] if isinstance(value, (list, tuple)) else [value]
 
 
 def pack(template: Any, flat: Iterator[Any]) -> Any:

@@ -23,6 +23,7 @@ from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.value import Plain, Value
 
 MOST_CALLS = 1 << 15
+_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 
 
 class _OpFacts:
@@ -33,6 +34,7 @@ class _OpFacts:
         rule = planner.rule_for(op)
         numeric = [name for name, kind in schema.types.items() if any(k in kind for k in ("number", "float", "Tensor"))]
         self.loose = frozenset(numeric if rule and rule.any_number else ())
+        self.integers = frozenset(name for name, kind in schema.types.items() if kind in ("int", "List[int]", "bool"))
         self.accumulates = op in gradients.ACCUMULATES
         self.wants_like = bool(rule and rule.wants("like"))
         self.asks_node = self.accumulates or self.wants_like
@@ -61,7 +63,8 @@ class _Call:
         elif self.op is torch.ops.aten.as_strided.default:
             self.run = indirect.as_strided
         else:
-            how, outs = planner.decide(self.op, bound, forward)
+            with _torch.no_modes():  # a rule may try things on tensors of its own
+                how, outs = planner.decide(self.op, bound, forward)
             if isinstance(how, Plan):
                 self.run = (Viewing if schema.is_view else Planned)(schema, bound, how, outs)
             elif isinstance(how, Steps):
@@ -89,6 +92,13 @@ class _Call:
             or torch.Tag.nondeterministic_seeded in self.op.tags
             or "fft" in schema.name
         )
+
+    def go(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        """The first run checks the plan. It then puts the quickest way in its own place."""
+        result = (self.run_carefully if self.careful else self.run)(args, kwargs, operands)
+        quickest = self.run.shortcut() if isinstance(self.run, Planned) else self.run
+        vars(self)["go"] = self.run_carefully if self.careful else quickest
+        return result
 
     def run_carefully(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         if torch.Tag.nondeterministic_seeded in self.op.tags:
@@ -133,7 +143,7 @@ def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], eve
 
 def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     facts = _facts.get(id(op)) or _facts.setdefault(id(op), _OpFacts(op))
-    key: list[Any] = [facts]
+    key: list[Any] = [facts, _default_dtype()]  # integers divide into the default dtype
     operands: list[Value] = []
     kwargs = kwargs or {}
     everything = (args, list(kwargs.values())) if kwargs else args
@@ -141,6 +151,8 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
         if type(item) is ShardedTensor:
             operands.append(item._value)
             key.append(item._value.operand)
+        elif name in facts.integers:
+            key.append(tuple(item) if type(item) is list else item)
         else:
             _describe(item, name in facts.loose, key, operands, everything)
     for name, item in kwargs.items():
@@ -164,18 +176,16 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
         call = _calls[frozen] = _Call(facts, args, kwargs, operands, forward)
         if len(_calls) > MOST_CALLS:
             _calls.popitem(last=False)
-    if torch.is_grad_enabled():
+    if _grad_enabled():
         gradients.note_forward(call.forward)
-    if not call.unsettled:
-        return call.run_carefully(args, kwargs, operands) if call.careful else call.run(args, kwargs, operands)
-    return _run_unsettled(call, args, kwargs, operands)
+    return _run_unsettled(call, args, kwargs, operands) if call.unsettled else call.go(args, kwargs, operands)
 
 
 def _run_unsettled(call: _Call, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
     """Run an op whose results may be pending."""
     schema = schema_of(call.op)
     known = [values.known(operands[k]) for k in call.passed] if not schema.is_view else []
-    result = call.run_carefully(args, kwargs, operands) if call.careful else call.run(args, kwargs, operands)
+    result = call.go(args, kwargs, operands)
     if call.passed and schema.is_view:
         _link_views(call, args, kwargs, operands[0], result)
     elif known and all(done and done.layout is call.layouts[k].reduced for k, done in zip(call.passed, known)):
@@ -183,6 +193,8 @@ def _run_unsettled(call: _Call, args: Args, kwargs: Kwargs, operands: list[Value
     if schema.written:
         return result
     node = _torch.current_node()
+    if schema.is_view and any(x.numel() != args[0].numel() for x in results(result)):
+        node = None  # a part of a tensor is no finished gradient, and a write to it must reach its base
     if node is not None and state.sync and not state.op and (gathered := gradients.forward_of(node).gathered):
         with on_behalf_of(call.op, call.layouts):
             result = pack(result, (gradients.scatter_early(x, gathered) for x in results(result)))

@@ -103,6 +103,49 @@ class Planned:
             return self.writing(args, kwargs, operands)
         return self.wrapped(self.compute(args, kwargs, self.fetch(operands)))
 
+    def shortcut(self) -> Any:
+        """The same as calling it, with less to decide, for the usual plan: one lane, one result and no moves."""
+        lane, kernel, positions, run, slow = self.lanes[0], self.plan.kernel, self.positions, self.run, self.__call__
+        odd = self.moves or self.written or self.plan.draws or lane.idle or (kernel and self.absent)
+        if (
+            odd
+            or len(self.lanes) > 1
+            or not self.single
+            or positions is None
+            or self.operands[0].layout.dtype.is_complex
+        ):
+            return self
+        schema, operand, offset, is_view = self.schema, self.operands[0], self.offsets[0], self.schema.is_view
+        in_inference = torch.is_inference_mode_enabled
+
+        def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+            local = list(args)
+            for position, value in zip(positions, operands):
+                if (value.root or value).link:
+                    return slow(args, kwargs, operands)
+                local[position] = value.shards[0]
+            shard = (
+                kernel(Here(lane, (schema, args, kwargs)), *[local[p] for p in positions])
+                if kernel
+                else run(*local, **kwargs)
+            )
+            return wrap(Value(operand, (shard,) if type(shard) is not list else tuple(shard)))
+
+        def quick_view(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+            base = operands[0]
+            shard = base.shards[0]
+            try:
+                shard = kernel(Here(lane, (schema, args, kwargs)), shard) if kernel else run(shard, *args[1:], **kwargs)
+            except RuntimeError:
+                return slow(args, kwargs, operands)
+            view = Value(operand, (shard,) if type(shard) is not list else tuple(shard))
+            if in_inference() or view.shards[0].is_neg():
+                return slow(args, kwargs, operands)
+            view.root, view.offset = base.root or base, base.offset + offset
+            return wrap(view)
+
+        return quick_view if is_view else quick
+
     def fetch(self, operands: list[Value]) -> list[Shards]:
         if not self.moves and not any((value.root or value).link for value in operands):
             return [value.shards for value in operands]

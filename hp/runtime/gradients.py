@@ -34,8 +34,9 @@ _forward: collections.OrderedDict[int, Forward] = collections.OrderedDict()
 def note_forward(forward: Forward) -> None:
     """The first op to see a node's number is the one that made it; its steps may add what they gather."""
     number = _torch.next_sequence_nr() - 1
-    first = _forward.setdefault(number, forward)
-    if first is forward:
+    first = _forward.get(number)
+    if first is None:
+        _forward[number] = forward
         if len(_forward) > _MOST_NODES:
             _forward.popitem(last=False)
     elif forward.gathered and state.op:

@@ -135,11 +135,14 @@ class OnWhole:
         self.run = _torch.fast(schema.op)
 
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
-        if self.positions is not None and not any((value.root or value).link for value in operands):
+        if self.positions is not None:
             local = list(args)
             for position, value in zip(self.positions, operands):
+                if (value.root or value).link:
+                    break
                 local[position] = value.shards[0]
-            return self.wrapped(self.run(*local, **kwargs))
+            else:
+                return self.wrapped(self.run(*local, **kwargs))
         schema = self.schema
         if self.split:
             note_fallback(schema.op, self.layouts)
@@ -162,7 +165,7 @@ class OnWhole:
         return own_arguments(schema, args, kwargs, None if all(schema.returned) else self.wrapped(result))
 
     def wrapped(self, result: Any) -> Any:
-        if isinstance(result, list | tuple):
+        if isinstance(result, (list, tuple)):
             return pack(result, map(self.wrapped, results(result)))
         if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
             return result

@@ -11,7 +11,9 @@ from hp.runtime.record import on_behalf_of, state
 from hp.runtime.tensor import OVERRIDES, ShardedTensor, layout_or_none
 
 
-def one_hot(indices: torch.Tensor, num_classes: int = -1, on_value: Any = 1, off_value: Any = 0, axis: int = -1) -> torch.Tensor:
+def one_hot(
+    indices: torch.Tensor, num_classes: int = -1, on_value: Any = 1, off_value: Any = 0, axis: int = -1
+) -> torch.Tensor:
     """`on_value` at each index and `off_value` elsewhere, along a new dim at `axis`. On plain or sharded tensors.
 
     >>> hp.one_hot(torch.tensor([0, 2]), on_value=0.5, off_value=-1.0, axis=0)
@@ -42,7 +44,9 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     if not isinstance(num_classes, numbers.Integral | torch.Tensor) or isinstance(num_classes, bool):
         raise TypeError(f"one_hot's num_classes must be an integer, not {num_classes!r}")
     if tensor.dtype != torch.int64:
-        raise RuntimeError(f"one_hot is only applicable to index tensor of type LongTensor (int64), not {tensor.dtype}.")
+        raise RuntimeError(
+            f"one_hot is only applicable to index tensor of type LongTensor (int64), not {tensor.dtype}."
+        )
     if num_classes == -1 and not tensor.numel():
         raise RuntimeError("Can not infer total number of classes from empty tensor.")
     with on_behalf_of("aten.one_hot.default", [layout_or_none(tensor)], inside=True):
@@ -64,7 +68,9 @@ def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(x, ShardedTensor):
             return x
         if x.dtype != torch.int64 or x.ndim > 1:
-            raise RuntimeError(f"tensor_split expected a 0-d or 1-d tensor of dtype long as its indices, but got {x.dtype} of shape {tuple(x.shape)}")
+            raise RuntimeError(
+                f"tensor_split expected a 0-d or 1-d tensor of dtype long as its indices, but got {x.dtype} of shape {tuple(x.shape)}"
+            )
         return x.tolist()
 
     names = {"tensor_indices_or_sections", "indices_or_sections"}

@@ -60,11 +60,17 @@ class Plain(Value):
 
     @property
     def writes(self) -> int:
-        return _torch.version(self.shards[0]) + vars(self).get("own", 0)
+        return _torch.version(self.shards[0]) + getattr(self.shards[0].untyped_storage(), "hp_writes", 0)
 
     @writes.setter
     def writes(self, _: int) -> None:
-        self.own = vars(self).get("own", 0) + 1
+        count_write(self.shards[0])
+
+
+def count_write(tensor: torch.Tensor) -> None:
+    """For a write to a plain tensor that torch's version counter doesn't see."""
+    memory: Any = tensor.untyped_storage()
+    memory.hp_writes = getattr(memory, "hp_writes", 0) + 1
 
 
 @functools.lru_cache(maxsize=4096)
@@ -174,7 +180,11 @@ def copy(value: Value, target: Layout) -> Value:
     if not settling and rest and not rest[-1].local:  # they have just arrived, and nothing remembers them
         return Value(operand, shards)
     first = shards[0]
-    if all(s.stride() == dense_strides(s.shape, operand.order) for s in shards) and not first.is_conj() and not first.is_neg():
+    if (
+        all(s.stride() == dense_strides(s.shape, operand.order) for s in shards)
+        and not first.is_conj()
+        and not first.is_neg()
+    ):
         return Value(operand, tuple(shard.clone() for shard in shards))
     new = blank(operand, first)
     fill(new, shards)
@@ -236,7 +246,9 @@ def storage_of(value: Value) -> Value:
         root = root.link.base.root or root.link.base
     operand: Any = root.operand
     if not root.shards:
-        raise ShardingError("as_strided looks outside a view that came from outside the traced function. Pass its base instead.")
+        raise ShardingError(
+            "as_strided looks outside a view that came from outside the traced function. Pass its base instead."
+        )
     if not root.layout.axes:
         return root
     buffer = (

@@ -37,7 +37,9 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, name = self.tracer, getattr(func, "__name__", "")
         if func in _BACKWARD:
-            raise _dropped("calls .backward()", "Use torch.func.grad inside, or call .backward() outside, on the result.")
+            raise _dropped(
+                "calls .backward()", "Use torch.func.grad inside, or call .backward() outside, on the result."
+            )
         if func in _READS and not isinstance(args[0], ShardedTensor):
             if tracer.is_outer(args[0]) or getattr(args[0], "constant", None) is None:
                 raise tracer.needs_data("reads a tensor's values")

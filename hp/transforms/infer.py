@@ -8,6 +8,8 @@ import torch
 from hp import _torch, trees
 from hp.errors import ShardingError
 from hp.layout import Dim, Layout
+from hp.ops import planner
+from hp.ops.schema import schema_of
 from hp.runtime import value as values
 from hp.runtime.record import on_behalf_of, state
 from hp.runtime.tensor import ShardedTensor, layout_or_none
@@ -22,6 +24,16 @@ class Guesser(Tracer):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.number, self.guessed = number, False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """On replicated operands no rule is needed, and a real kernel would refuse bad calls. Here a rule must."""
+        schema = schema_of(op)
+        bound = schema.bind(args, kwargs or {})
+        slots = schema.operands(bound)
+        tensors = trees.tensors(slots)
+        if tensors and all(isinstance(x, ShardedTensor) and not x._value.layout.axes for x in tensors):
+            planner.check(op, schema.with_operands(bound, trees.map_tensors(lambda x: x._value.operand, slots)))
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         if x.dtype == torch.bool:
@@ -41,7 +53,10 @@ class Guesser(Tracer):
         # Made-up data with `number` different values, of which one is zero.
         self.guessed = True
         with _torch.no_modes(), _torch.below_autograd():
-            data = trees.map_tensors(lambda x: torch.arange(x.numel()).clamp(max=self.number).view(x.shape).to(x.dtype) * (self.number > 2), args)
+            data = trees.map_tensors(
+                lambda x: torch.arange(x.numel()).clamp(max=self.number).view(x.shape).to(x.dtype) * (self.number > 2),
+                args,
+            )
             return trees.map_tensors(self.fake, op(*data))
 
     def stand_ins(self, tree: Any) -> Any:
@@ -87,4 +102,6 @@ def infer(fn: Callable[..., Any], *layouts: Any) -> Any:
     if not guessed:
         return first
     second, _ = _run(fn, layouts, 3)
-    return trees.unflatten(first, [_common(a, b) for a, b in zip(trees.leaves(first), trees.leaves(second), strict=True)])
+    return trees.unflatten(
+        first, [_common(a, b) for a, b in zip(trees.leaves(first), trees.leaves(second), strict=True)]
+    )

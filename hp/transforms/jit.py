@@ -41,7 +41,10 @@ def _signature(tensors: Sequence[Any], offsets: bool) -> list[Any]:
             if isinstance(x, ShardedTensor):
                 value = x._value
                 first = value.shards[0]
-                memory = homes.setdefault(value.root or value, len(homes)), homes.setdefault(_torch.storage_id(first), len(homes))
+                memory = (
+                    homes.setdefault(value.root or value, len(homes)),
+                    homes.setdefault(_torch.storage_id(first), len(homes)),
+                )
                 facts.append((value.operand, first.stride(), x.requires_grad, x.is_leaf, x.is_conj(), memory))
             else:
                 memory = homes.setdefault(_torch.storage_id(x), len(homes)), x.is_neg()
@@ -65,7 +68,11 @@ def _modes() -> tuple[Any, ...]:
 
 def _summary(args: Any, kwargs: Any) -> dict[str, str]:
     def short(leaf: Any) -> str:
-        return f"{layout_or_none(leaf) or (leaf.dtype, tuple(leaf.shape))}" if isinstance(leaf, torch.Tensor) else repr(leaf)[:80]
+        return (
+            f"{layout_or_none(leaf) or (leaf.dtype, tuple(leaf.shape))}"
+            if isinstance(leaf, torch.Tensor)
+            else repr(leaf)[:80]
+        )
 
     return {path: short(leaf) for path, leaf in trees.named_leaves(args, "args") + trees.named_leaves(kwargs, "kwargs")}
 
@@ -145,7 +152,11 @@ class Jitted:
     def _note_trace(self, summary: dict[str, str], cause: str | None) -> None:
         self._count += 1
         if self._count == WARN_AT:
-            changed = [f"{_spelled(self.__wrapped__, path)} (was {self._last.get(path)}, now {now})" for path, now in summary.items() if self._last.get(path) != now]
+            changed = [
+                f"{_spelled(self.__wrapped__, path)} (was {self._last.get(path)}, now {now})"
+                for path, now in summary.items()
+                if self._last.get(path) != now
+            ]
             warnings.warn(
                 f"hp.jit has traced {getattr(self, '__name__', 'this module')} {WARN_AT} times, and keeps retracing because of "
                 f"{', '.join(changed[:3]) or cause or 'a change of grad mode, autocast or strides'}. "

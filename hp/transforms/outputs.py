@@ -69,7 +69,8 @@ class Outputs:
         self.makers = [self._maker(x, position) for x, position in zip(made, self.passed)]
         outside = {tracer.var(x).storage for x in inputs if not isinstance(x, ShardedTensor)}
         self.alias_inputs = any(var.storage.external for var in self.vars) or any(
-            root in self.given_roots or (isinstance(root, values.Plain) and tracer.var(root.shards[0]).storage in outside)
+            root in self.given_roots
+            or (isinstance(root, values.Plain) and tracer.var(root.shards[0]).storage in outside)
             for x, value in zip([x for x in made if isinstance(x, ShardedTensor)], sharded)
             if id(x) not in positions
             for root in _chain(value)
@@ -98,7 +99,9 @@ class Outputs:
         return signed
 
     def _is_shared(self, root: Value) -> bool:
-        return any(r in self.given_roots or self.sharers[r] > 1 or self._plain_input(r) is not None for r in _chain(root))
+        return any(
+            r in self.given_roots or self.sharers[r] > 1 or self._plain_input(r) is not None for r in _chain(root)
+        )
 
     def _plain_input(self, value: Value) -> int | None:
         return self.plain.get(self.tracer.var(value.shards[0])) if isinstance(value, values.Plain) else None

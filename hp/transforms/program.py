@@ -30,7 +30,13 @@ class Var:
     @property
     def form(self) -> tuple[Any, ...]:
         """Equal for two tensors that read their memory alike."""
-        return self.shape, tuple(s for s, n in zip(self.stride, self.shape) if n > 1), self.dtype, self.offset, self.signed
+        return (
+            self.shape,
+            tuple(s for s, n in zip(self.stride, self.shape) if n > 1),
+            self.dtype,
+            self.offset,
+            self.signed,
+        )
 
     @property
     def fills_storage(self) -> bool:
@@ -57,6 +63,7 @@ class Node:
     phase: int = 0  # counts the changes between forward and backward
     writes: tuple[Storage, ...] = ()
     pinned: bool = False  # it has an effect besides its results and writes
+    recycles: bool = False  # it writes only to save memory: no alias waits to see that
 
     @property
     def reads(self) -> list[Var]:
@@ -69,10 +76,29 @@ class Node:
     @property
     def is_view(self) -> bool:
         base = self.args[0] if self.args else None
-        return isinstance(base, Var) and not self.writes and bool(outs := self.outs) and all(v.storage is base.storage for v in outs)
+        return (
+            isinstance(base, Var)
+            and not self.writes
+            and bool(outs := self.outs)
+            and all(v.storage is base.storage for v in outs)
+        )
 
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass
+class Step:
+    """One op or move of the user's. It reads and writes places: root values, and the storages of plain tensors."""
+
+    name: str
+    reads: list[Any]
+    writes: list[Any] = dataclasses.field(default_factory=list)
+    pinned: bool = False
+
+    @property
+    def is_move(self) -> bool:
+        return self.name.startswith("hp.") and not self.name.endswith(".default")
 
 
 @dataclasses.dataclass

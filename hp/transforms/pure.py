@@ -32,9 +32,30 @@ _SPELLINGS = {
 }
 
 
+def _check_lists(x: torch.Tensor, key: Any) -> None:
+    """torch makes a tensor of a list of indices, and so checks its range only where there is data."""
+    parts = [torch.tensor(p) if isinstance(p, list) else p for p in (key if isinstance(key, tuple) else [key])]
+    masks = [p.ndim if isinstance(p, torch.Tensor) and p.dtype == torch.bool else None for p in parts]
+    used = [0 if p is None or p is ... or isinstance(p, bool) else 1 if n is None else n for p, n in zip(parts, masks)]
+    d = 0
+    for part, count, mask in zip(key if isinstance(key, tuple) else [key], used, masks):
+        for index in trees.leaves(part) if isinstance(part, list) and mask is None and d < x.ndim else []:
+            if not -x.shape[d] <= index < x.shape[d]:
+                raise IndexError(f"index {index} is out of bounds for dimension {d} with size {x.shape[d]}")
+        d += max(x.ndim - sum(used), 0) if part is ... else count
+
+
+def _getitem(x: torch.Tensor, *, key: Any) -> torch.Tensor:
+    _check_lists(x, key)
+    return x[key]
+
+
 def _setitem(x: torch.Tensor, *tensors: torch.Tensor, key: Any, value: Any = None) -> torch.Tensor:
     if len(tensors) + (value is not None) != 1:
-        raise ShardingError("setitem takes its value either as a second layout or, for a number, as the static argument 'value'.")
+        raise ShardingError(
+            "setitem takes its value either as a second layout or, for a number, as the static argument 'value'."
+        )
+    _check_lists(x, key)
     x[key] = tensors[0] if tensors else value
     return x
 
@@ -46,7 +67,7 @@ def _one_hot(indices: torch.Tensor, *values: Any, **static: Any) -> torch.Tensor
 
 # Ops that are made of others, or that ATen doesn't have.
 _COMPOSITES: dict[str, Callable[..., Any]] = {
-    "getitem": lambda x, *, key: x[key],
+    "getitem": _getitem,
     "setitem": _setitem,
     "one_hot": _one_hot,
     "nonzero": lambda x, *, as_tuple=False: x.nonzero(as_tuple=as_tuple),
@@ -63,7 +84,13 @@ def _fits(kind: str, value: Any) -> bool:
     if kind == "int":  # also the enums
         enums = torch.dtype | torch.layout | torch.memory_format
         return isinstance(value, enums) or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
-    wanted: Any = {"Tensor": Layout | torch.Tensor | numbers.Number, "number": numbers.Number, "float": numbers.Real, "bool": bool, "str": str}
+    wanted: Any = {
+        "Tensor": Layout | torch.Tensor | numbers.Number,
+        "number": numbers.Number,
+        "float": numbers.Real,
+        "bool": bool,
+        "str": str,
+    }
     return isinstance(value, wanted.get(kind, object))
 
 
@@ -98,13 +125,17 @@ class PureRule:
 
     name: str
 
-    def __call__(self, layouts: Sequence[Layout | None], static_args: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
+    def __call__(
+        self, layouts: Sequence[Layout | None], static_args: Mapping[str, Any] | None = None
+    ) -> tuple[Any, ...]:
         return self.plan(layouts, static_args).out_layouts
 
     def plan(self, layouts: Sequence[Layout | None], static_args: Mapping[str, Any] | None = None) -> Plan:
         """For an op that is several steps, `in_layouts` is what the first step to read each operand moves it to."""
         if not isinstance(layouts, list | tuple) or not all(isinstance(x, Layout | None) for x in layouts):
-            raise ShardingError(f"hp.ops.{self.name} takes a tuple of layouts, with None for an absent tensor, not {layouts!r}.")
+            raise ShardingError(
+                f"hp.ops.{self.name} takes a tuple of layouts, with None for an absent tensor, not {layouts!r}."
+            )
         static, ins = dict(static_args or {}), list(layouts)
         given = [x for x in trees.leaves((layouts, static)) if isinstance(x, Layout)]
         if not given and self.name != "tuple_elementwise":
@@ -133,7 +164,9 @@ class PureRule:
             if _bind(schema, layouts, static) is not None:
                 return schema
         forms = "\n  ".join(str(_torch.schema(s.op)) for s in schemas if not s.outs)
-        raise TypeError(f"hp.ops.{self.name} can't take {len(layouts)} tensors with {dict(static)}. Its forms are:\n  {forms}")
+        raise TypeError(
+            f"hp.ops.{self.name} can't take {len(layouts)} tensors with {dict(static)}. Its forms are:\n  {forms}"
+        )
 
 
 def _call(schema: Schema, bound: dict[str, Any]) -> Any:
@@ -143,7 +176,9 @@ def _call(schema: Schema, bound: dict[str, Any]) -> Any:
 
 
 def _resolve(name: str) -> PureRule:
-    if name not in _COMPOSITES and (name.startswith("__") or not isinstance(getattr(torch.ops.aten, name, None), _torch.Packet)):
+    if name not in _COMPOSITES and (
+        name.startswith("__") or not isinstance(getattr(torch.ops.aten, name, None), _torch.Packet)
+    ):
         raise AttributeError(f"hp.ops has no {name!r}: it has ATen's ops, and {', '.join(_COMPOSITES)}.")
     return PureRule(name)
 

@@ -51,7 +51,10 @@ class Replay:
     def __init__(self, program: Program, outputs: Outputs, fallbacks: list[str], compile: bool) -> None:
         self.program, self.outputs, self.fallbacks, self.compile = program, outputs, fallbacks, compile
         self.collectives = program.collectives
-        self.draws = next((n.target for n in program.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())), None)
+        self.draws = next(
+            (n.target for n in program.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())),
+            None,
+        )
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -136,15 +139,21 @@ class Staged:
             self.captured = [x for x, _ in tracer.captured.values()]
         groups = self._input_vars()
         program = Program([var for group in groups for var in group], nodes, self.outputs.vars + self.saved)
-        program = passes.optimise(program, simplify.live_steps(tracer.steps, self.wanted))
+        program = passes.optimise(program, tracer.steps, self.wanted)
         self.forward = Replay(program, self.outputs, fallbacks, self.compile)
         written, kept = {s for node in program.nodes for s in node.writes}, {var.storage for var in self.saved}
         # A write may skip this rank's shard, yet every rank must count it.
         twins = [*(getattr(x, "_value", None) for x in self.arguments), *(twin for _, twin in tracer.captured.values())]
         counted = [isinstance(twin, values.Value) and (twin.root or twin).writes > 0 for twin in twins]
-        self.written = [i for i, group in enumerate(groups) if counted[i] or any(var.storage in written for var in group)]
+        self.written = [
+            i for i, group in enumerate(groups) if counted[i] or any(var.storage in written for var in group)
+        ]
         self.kept_inputs = [i for i, group in enumerate(groups) if any(var.storage in kept for var in group)]
-        self.kept_outputs = [k for k, x in enumerate(self.made) if tracer.owns(x) and any(tracer.var(s).storage in kept for s in shards_of([x]))]
+        self.kept_outputs = [
+            k
+            for k, x in enumerate(self.made)
+            if tracer.owns(x) and any(tracer.var(s).storage in kept for s in shards_of([x]))
+        ]
         self.uses_offsets = any("as_strided" in str(node.target) for node in program.nodes)
         self.meshes = {layout.mesh for x in [*self.inputs, *self.made] if (layout := layout_or_none(x))}
         if not self.differentiable:
@@ -158,8 +167,16 @@ class Staged:
         start, first_step, earlier = len(tracer.nodes), len(tracer.steps), len(tracer.log.fallbacks)
         outs = [x for x, wanted in zip(self.made, mask) if wanted]
         sources = [x for x in (*self.arguments, *self.tracked) if x.requires_grad]
-        with _torch.as_they_were(self.tracked, self.versions), torch.enable_grad(), _no_cast_cache(), tracer.active(), state.set(inside=True):
-            cotangents = [tracer.blank(layout.reduced) if (layout := layout_or_none(x)) else tracer.blank_like(x) for x in outs]
+        with (
+            _torch.as_they_were(self.tracked, self.versions),
+            torch.enable_grad(),
+            _no_cast_cache(),
+            tracer.active(),
+            state.set(inside=True),
+        ):
+            cotangents = [
+                tracer.blank(layout.reduced) if (layout := layout_or_none(x)) else tracer.blank_like(x) for x in outs
+            ]
             grads = torch.autograd.grad(outs, sources, cotangents, retain_graph=True, allow_unused=True)
             placed = {id(x): _like(grad, x) for x, grad in zip(sources, grads) if grad is not None}
             outputs = Outputs(tracer, list(placed.values()), [])
@@ -167,16 +184,25 @@ class Staged:
         given = [tracer.var(shard) for shard in shards_of(cotangents)]
         live = simplify.live_steps(tracer.steps, wanted)
         inputs = [var for group in self._input_vars() for var in group]
-        program = simplify.prune(Program(inputs, tracer.nodes[start:], outputs.vars), {step for step in live if step >= first_step})
+        program = simplify.prune(
+            Program(inputs, tracer.nodes[start:], outputs.vars), {step for step in live if step >= first_step}
+        )
         made = {var for node in program.nodes for var in node.outs}.union(given)
-        needs = list(dict.fromkeys(var for var in [*(v for node in program.nodes for v in node.reads), *program.outputs] if var not in made))
+        needs = list(
+            dict.fromkeys(
+                var for var in [*(v for node in program.nodes for v in node.reads), *program.outputs] if var not in made
+            )
+        )
         if first:
             self.saved, self.wanted = needs, self.wanted + wanted
         found = None
         if set(needs) <= set(self.saved):
-            program = passes.optimise(Program(self.saved + given, program.nodes, program.outputs), live)
+            program = passes.optimise(Program(self.saved + given, program.nodes, program.outputs), tracer.steps, wanted)
             order = list(placed)
-            where = [order.index(id(x)) if id(x) in placed else None for x in (*self.arguments, *(x for x, _ in tracer.captured.values()))]
+            where = [
+                order.index(id(x)) if id(x) in placed else None
+                for x in (*self.arguments, *(x for x, _ in tracer.captured.values()))
+            ]
             found = Replay(program, outputs, tracer.log.fallbacks[earlier:], self.compile), where
         self.backwards[mask] = found
         return found
@@ -223,7 +249,11 @@ class _Call(torch.autograd.Function):
         made, saved = staged.run(inputs)
         made = [x if i is None else x.detach() for x, i in zip(made, staged.outputs.passed)]
         # The inputs and outputs among them are saved too, for torch's check that nobody has written to them since.
-        ctx.save_for_backward(*(x.detach() for x in saved), *(inputs[i] for i in staged.kept_inputs), *(made[k] for k in staged.kept_outputs))
+        ctx.save_for_backward(
+            *(x.detach() for x in saved),
+            *(inputs[i] for i in staged.kept_inputs),
+            *(made[k] for k in staged.kept_outputs),
+        )
         ctx.mark_non_differentiable(*(x for x, live in zip(made, staged.live) if not live))
         ctx.set_materialize_grads(False)
         ctx.staged, ctx.eager, ctx.inputs = staged, eager, inputs
@@ -269,5 +299,7 @@ def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
     template(ctx.eager(), made := dict[int, torch.Tensor]())
     pairs = [(x, grad) for x, grad, live in zip(made.values(), grads, staged.live) if live and grad is not None]
     sources = [x for x in ctx.inputs if x.requires_grad]
-    found = iter(torch.autograd.grad([x for x, _ in pairs], sources, [g for _, g in pairs], create_graph=True, allow_unused=True))
+    found = iter(
+        torch.autograd.grad([x for x, _ in pairs], sources, [g for _, g in pairs], create_graph=True, allow_unused=True)
+    )
     return [next(found) if x.requires_grad else None for x in ctx.inputs]

@@ -1,7 +1,6 @@
 """The one interpreter, on shards without data: it records what dispatch does."""
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,23 +19,11 @@ from hp.runtime.pieces import Shards
 from hp.runtime.record import Collective, Log, state
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.value import Value
-from hp.transforms.program import Exchange, Node, Storage, Var, mapped
+from hp.transforms.program import Exchange, Node, Step, Storage, Var, mapped
 from hp.transforms.seeds import Seeds
 
 aten = torch.ops.aten
-
-
-@dataclasses.dataclass
-class Step:
-    """One op or move of the user's. It reads and writes places: root values, and the storages of plain tensors."""
-
-    name: str
-    reads: list[Any]
-    writes: list[Any] = dataclasses.field(default_factory=list)
-    pinned: bool = False
-    where: str = ""
-    ins: Sequence[Layout] = ()
-    outs: Sequence[Layout] = ()
+_SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.neg.default, aten._to_copy.default)
 
 
 class Tracer(_torch.TorchDispatchMode):
@@ -68,7 +55,13 @@ class Tracer(_torch.TorchDispatchMode):
             if isinstance(x, ShardedTensor):
                 self._real[key], x._value = x._value, twin
         try:
-            with state.set(tracer=self, logs=(self.log,), op=None), self.seeds.watching(), _torch.compiling(), _torch.quiet_fakes(), self:
+            with (
+                state.set(tracer=self, logs=(self.log,), op=None),
+                self.seeds.watching(),
+                _torch.compiling(),
+                _torch.quiet_fakes(),
+                self,
+            ):
                 yield
         finally:
             for key, real in self._real.items():
@@ -85,7 +78,9 @@ class Tracer(_torch.TorchDispatchMode):
             with self.fakes:
                 if key not in self._bases:
                     self._alive.append(memory)  # so that no other gets its address
-                    self._bases[key] = torch.empty(memory.nbytes() // real.dtype.itemsize, dtype=real.dtype, device=self.device_of(real))
+                    self._bases[key] = torch.empty(
+                        memory.nbytes() // real.dtype.itemsize, dtype=real.dtype, device=self.device_of(real)
+                    )
                 fake = self._bases[key].as_strided(real.shape, real.stride(), real.storage_offset())
         self.replayable &= not (real.is_conj() or real.is_neg())
         self.declare(fake, external=True)
@@ -135,7 +130,9 @@ class Tracer(_torch.TorchDispatchMode):
             return x
         if id(x) not in self.captured:
             if isinstance(x._value.shards[0] if isinstance(x, ShardedTensor) else x, _torch.FakeTensor):
-                raise ShardingError(f"a tensor from another trace is used here ({user_line()}). Return it from the traced function instead.")
+                raise ShardingError(
+                    f"a tensor from another trace is used here ({user_line()}). Return it from the traced function instead."
+                )
             self.captured[id(x)] = x, self.twin(x._value) if isinstance(x, ShardedTensor) else self.fake(x)
             if isinstance(x, ShardedTensor):
                 self._real[id(x)], x._value = x._value, self.captured[id(x)][1]
@@ -164,7 +161,15 @@ class Tracer(_torch.TorchDispatchMode):
                 if not external:
                     weakref.finalize(memory, self.memory.append, (memory.record, -1))
             signed = fake.is_conj() or fake.is_neg()
-            var = Var(tuple(fake.shape), fake.stride(), fake.dtype, fake.device, memory.record, int(fake.storage_offset()), signed)
+            var = Var(
+                tuple(fake.shape),
+                fake.stride(),
+                fake.dtype,
+                fake.device,
+                memory.record,
+                int(fake.storage_offset()),
+                signed,
+            )
         vars(fake)["variable"] = var
         return var
 
@@ -201,15 +206,24 @@ class Tracer(_torch.TorchDispatchMode):
     def _note_ranks(self, layout: Layout, shards: Shards) -> None:
         for coords, shard in zip(layout.mesh.slots(layout.axes), shards):
             storage = self.var(shard).storage
-            storage.ranks = storage.ranks or ({axis: coords[axis] for axis in layout.axes} if self.var(shard).fills_storage else {})
+            storage.ranks = storage.ranks or (
+                {axis: coords[axis] for axis in layout.axes} if self.var(shard).fills_storage else {}
+            )
 
-    def step(self, name: Any, run: Callable[[], Any], operands: Sequence[torch.Tensor], written: Sequence[Any] = (), pinned: bool = False) -> Any:
+    def step(
+        self,
+        name: Any,
+        run: Callable[[], Any],
+        operands: Sequence[torch.Tensor],
+        written: Sequence[Any] = (),
+        pinned: bool = False,
+    ) -> Any:
         """Run one op or move. What it depends on is noted here, since a rank's own kernels may show less."""
         for x in operands:
             self._adopt(x)
         if self._depth:
             return run()
-        step = Step(str(name), self.places(operands), pinned=pinned)
+        step, first = Step(str(name), self.places(operands), pinned=pinned), len(self.nodes)
         self.steps.append(step)
         self.current_phase()
         self._depth += 1
@@ -221,7 +235,10 @@ class Tracer(_torch.TorchDispatchMode):
         new = [x for x in made if self.places_of(x)[0] not in step.reads]
         step.writes += self.places([*written, *made])
         step.pinned |= any(not isinstance(x, torch.Tensor | None) for x in results(out)) or not step.writes
-        self._note_written([x._value for x in (*written, *new) if isinstance(x, ShardedTensor)], len(self.steps) - 1)
+        ready = len(self.steps) - 1
+        if name in _SCALINGS and len(step.reads) == 1 and all(node.target is name for node in self.nodes[first:]):
+            ready = self._written.get(step.reads[0], (ready,))[0]  # it can come forward with a reduction of its result
+        self._note_written([x._value for x in (*written, *new) if isinstance(x, ShardedTensor)], ready)
         self.describe(step, operands, made)
         return out
 
@@ -281,7 +298,9 @@ class Tracer(_torch.TorchDispatchMode):
             return self._kernel(op, args, kwargs, written, random)
 
         if schema.reshapes_self and any(id(x) in self.captured or self.is_input(x) for x in written):
-            raise ShardingError(f"{user_line()} changes an input's shape in place, which {self.name} can't repeat. Use the op that returns a view.")
+            raise ShardingError(
+                f"{user_line()} changes an input's shape in place, which {self.name} can't repeat. Use the op that returns a view."
+            )
         return self.step(op, run, operands, written, pinned=random)
 
     def is_input(self, x: torch.Tensor) -> bool:
@@ -319,6 +338,15 @@ class Tracer(_torch.TorchDispatchMode):
             made = mapped(lambda x: None if any(x is m for m in mine) else self.declare(x), out, torch.Tensor)
             with self.seeds.drawing() if random else contextlib.nullcontext():
                 silent = not written and not any(isinstance(x, torch.Tensor) for x in results(out))
-                self.emit(op, var_args, var_kwargs, made, writes=tuple(self.var(x).storage for x in written), pinned=random or silent)
+                self.emit(
+                    op,
+                    var_args,
+                    var_kwargs,
+                    made,
+                    writes=tuple(self.var(x).storage for x in written),
+                    pinned=random or silent,
+                )
+        for x in written:
+            values.count_write(self._adopt(x))
         own = {id(self._adopt(x)): x for x in written}
         return mapped(lambda x: own.get(id(x), x), out, torch.Tensor)

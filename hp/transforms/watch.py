@@ -27,7 +27,9 @@ class Slot:
 
     def changed(self) -> bool:
         now = list(self.read())
-        return len(now) != len(self.seen) or not all(a is b or (type(a) is type(b) in _ATOMS and a == b) for a, b in zip(now, self.seen))
+        return len(now) != len(self.seen) or not all(
+            a is b or (type(a) is type(b) in _ATOMS and a == b) for a, b in zip(now, self.seen)
+        )
 
 
 def _contents(cell: Any) -> list[Any]:
@@ -115,4 +117,6 @@ class Watch:
 
 def _is_library(fn: Any) -> bool:
     code = getattr(fn, "__code__", None)
-    return code is None or code.co_filename.startswith(_LIBRARIES) or fn.__globals__.get("__name__", "").startswith("hp.")
+    return (
+        code is None or code.co_filename.startswith(_LIBRARIES) or fn.__globals__.get("__name__", "").startswith("hp.")
+    )

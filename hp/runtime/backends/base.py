@@ -64,7 +64,9 @@ class Backend(abc.ABC):
         spare: nobody needs `shards` afterwards, so they may be written and returned.
         """
 
-    def start_all(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool, label: str) -> Callable[[], list[Shards]]:
+    def start_all(
+        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool, label: str
+    ) -> Callable[[], list[Shards]]:
         """Begin one collective, or all_reduces that may travel as one. `label` says on whose behalf, for errors."""
         waits = [self.start(hop, mine, spare) for hop, mine in zip(hops, shards)]
         return lambda: [wait() for wait in waits]

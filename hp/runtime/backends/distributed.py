@@ -53,7 +53,7 @@ _backends: dict[Mesh, "Distributed"] = {}
 
 def backend(mesh: Mesh) -> "Distributed":
     found = _backends.get(mesh)
-    if found is None or found.world is not dist.group.WORLD:
+    if found is None or found.world is not dist.GroupMember.WORLD:
         if mesh.device.type == "cuda":
             torch.cuda.set_device(mesh.device)
         if not dist.is_initialized():
@@ -69,6 +69,20 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 @functools.lru_cache(maxsize=512)
 def _departures(hop: Hop) -> Any:
     return transfers(hop, hop.source.mesh.local_coords[0], sending=True)
+
+
+@functools.lru_cache(maxsize=512)
+def _is_tiled(hop: Hop) -> bool:
+    """Whether the hop joins, or sums and cuts, equal blocks of rows in the order of the ranks."""
+    if hop.kind != "all_gather" and (hop.kind != "reduce_scatter" or hop.reduction != "sum"):
+        return False
+    coarse, fine = (hop.target, hop.source) if hop.kind == "all_gather" else (hop.source, hop.target)
+    mesh = fine.mesh
+    in_order = (
+        isinstance(mesh.ranks, range) and fine.dims[1:] == coarse.dims[1:] and all(dim.longest for dim in fine.dims)
+    )
+    rows, parts = coarse.dims[0], fine.dims[0]
+    return in_order and len(rows) == 1 and parts.even and parts == rows.subdivided(mesh, mesh.ordered(hop.axes))
 
 
 class Distributed(Backend):
@@ -98,32 +112,69 @@ class Distributed(Backend):
                 self.groups[key] = dist.new_subgroups_by_enumeration(rows, timeout=self.timeout)[0]
         return self.groups[key]
 
-    def wait(self, work: Any, what: str, on_host: bool = True) -> None:
+    def wait(self, work: Any, what: Any, on_host: bool = True, label: str = "") -> None:
         try:
             work.wait(self.timeout) if on_host else work.wait()  # on a GPU, NCCL's watchdog keeps the time
         except RuntimeError as error:
+            what = f"the {what.kind} over {what.axes}" if isinstance(what, Hop) else what
+            label = label or f"{state.op or 'hp'} ({user_line()})"
             raise ShardingError(
-                f"rank {dist.get_rank()} gave up on {what} for {state.op} ({user_line()}): another rank has died, "
-                f"or didn't reach it within HP_TIMEOUT={self.timeout.total_seconds():g} s. Look for that rank's error, "
-                f"and run with HP_CHECK=1 to find ranks that take different paths. torch said: {error}"
+                f"rank {dist.get_rank()} gave up on {what} for {label}: "
+                f"another rank has died, or didn't reach it within HP_TIMEOUT={self.timeout.total_seconds():g} s. "
+                "Look for that rank's error, and run with HP_CHECK=1 to find ranks that take different paths. "
+                f"torch said: {error}"
             ) from None
 
     def start(self, hop: Hop, shards: Shards, spare: bool = False) -> Callable[[], Shards]:
-        shard = shards[0]
-        ring = hop.kind == "all_reduce" and (shard.is_cuda or shard.nbytes * self.mesh.count(hop.axes) > SMALL)
-        if ring and hop.reduction == "sum" and shard.dtype in SUMMABLE:
-            total = shard.contiguous() if spare else shard.clone(memory_format=torch.contiguous_format)
-            work, finish = self.group(hop.axes).allreduce([total]), lambda: total
-        elif ring:
-            work, finish = self._reduce_in_parts(hop, shard)
+        wait = self.start_all([hop], [shards], spare, "")
+        return lambda: wait()[0]
+
+    def start_all(
+        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool, label: str
+    ) -> Callable[[], list[Shards]]:
+        hop, shard = hops[0], shards[0][0]
+        if len(hops) > 1:
+            shard, spare, shapes = torch.cat([x.reshape(-1) for (x,) in shards]), True, [x.shape for (x,) in shards]
+        if hop.kind == "all_reduce":
+            work, finish = self._all_reduce(hop, shard, spare)
+        elif shard.dtype in SUMMABLE and _is_tiled(hop) and (hop.kind == "all_gather" or shard.is_cuda):
+            work, finish = self._tiled(hop, shard)
         else:
             work, finish = self._exchange(hop, shard)
+        on_host = not shard.is_cuda
 
-        def wait() -> Shards:
-            self.wait(work, f"the {hop.kind} over {hop.axes}", not shard.is_cuda)
-            return (finish(),)
+        def wait() -> list[Shards]:
+            self.wait(work, hop, on_host, label)
+            if len(hops) == 1:
+                return [(finish(),)]
+            return [
+                (part.view(shape),) for part, shape in zip(finish().split([shape.numel() for shape in shapes]), shapes)
+            ]
 
         return wait
+
+    def _all_reduce(self, hop: Hop, shard: torch.Tensor, spare: bool) -> tuple[Any, Callable[[], torch.Tensor]]:
+        group, kind = self.group(hop.axes), hop.reduction
+        count, native = group.size(), shard.dtype in SUMMABLE
+        if shard.nbytes * count <= SMALL and shard.is_cpu:
+            copies = torch.stack([shard] * count).contiguous()
+            terms = torch.empty_like(copies)
+            work = (
+                group.alltoall_base(terms, copies, [], [])
+                if native
+                else group.alltoall_base(_bytes(terms), _bytes(copies), [], [])
+            )
+            return work, lambda: combine(kind, terms.unbind())
+        if native and kind == "sum":
+            total = shard.contiguous() if spare else shard.clone(memory_format=torch.contiguous_format)
+            return group.allreduce([total]), lambda: total
+        return self._reduce_in_parts(hop, shard)
+
+    def _tiled(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
+        """The library's own all_gather or reduce_scatter, which needs no buffer."""
+        new, group = shard.new_empty(arrivals(hop)[0][0]), self.group(hop.axes)
+        start = dist.all_gather_into_tensor if hop.kind == "all_gather" else dist.reduce_scatter_tensor
+        return start(new.view(-1), shard.contiguous().view(-1), group=group, async_op=True), lambda: new
 
     def _exchange(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         (shape, came), me = arrivals(hop)[0], self.coords
@@ -139,7 +190,7 @@ class Distributed(Backend):
         ranks, me = self.members(hop.axes, self.coords), dist.get_rank()
         parts = dict(zip(ranks, shard.reshape(-1).tensor_split(len(ranks))))
         work, terms = self._swap(hop.axes, shard, parts, dict.fromkeys(ranks, parts[me].shape))
-        self.wait(work, f"the all_reduce over {hop.axes}", not shard.is_cuda)
+        self.wait(work, hop, not shard.is_cuda)
         mine = combine(hop.reduction, list(terms.values()))
         work, totals = self._swap(
             hop.axes, shard, dict.fromkeys(ranks, mine), {r: part.shape for r, part in parts.items()}

@@ -1,15 +1,15 @@
 """Passes from a traced program to a callable."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from hp.transforms.passes import codegen, collectives, fuse, inductor, simplify
-from hp.transforms.program import Program
+from hp.transforms.program import Program, Step
 
 
-def optimise(program: Program, live_steps: Collection[int]) -> Program:
+def optimise(program: Program, steps: Sequence[Step], wanted: Collection[Any]) -> Program:
     """The same results, writes and draws, with less work. Every rank keeps the same collectives in the same order."""
-    program = collectives.bucket(simplify.prune(program, live_steps))
+    program = collectives.bucket(simplify.prune(program, simplify.live_steps(steps, wanted)), steps)
     return simplify.prune(simplify.fold(program), None)
 
 

@@ -54,7 +54,9 @@ def _binding(node: Node) -> Callable[..., Any]:
     key = op, *map(_kind, node.args), *((name, _kind(item)) for name, item in node.kwargs.items())
     if key not in _bindings:
         _bindings[key] = _torch.fast(op)
-        args, kwargs = mapped(lambda var: torch.empty(var.shape, dtype=var.dtype, device="meta"), (node.args, node.kwargs))
+        args, kwargs = mapped(
+            lambda var: torch.empty(var.shape, dtype=var.dtype, device="meta"), (node.args, node.kwargs)
+        )
         describe = lambda bound: repr(mapped(id, list(bound.values()), torch.Tensor))
         for candidate in _torch.bindings(schema.name) if op.namespace == "aten" else []:
             try:
@@ -71,7 +73,10 @@ def _binding(node: Node) -> Callable[..., Any]:
 
 class _Writer:
     def __init__(self, program: Program) -> None:
-        self.names = {var: f"v{i}" for i, var in enumerate(dict.fromkeys(itertools.chain(program.inputs, *(n.outs for n in program.nodes))))}
+        self.names = {
+            var: f"v{i}"
+            for i, var in enumerate(dict.fromkeys(itertools.chain(program.inputs, *(n.outs for n in program.nodes))))
+        }
         self.constants: dict[str, Any] = {}
 
     def text(self, item: Any, blank: str = "None") -> str:
@@ -89,25 +94,33 @@ class _Writer:
         return name
 
     def line(self, node: Node, function: str) -> str:
-        arguments = [self.text(arg) for arg in node.args] + [f"{name}={self.text(item)}" for name, item in node.kwargs.items()]
+        arguments = [self.text(arg) for arg in node.args] + [
+            f"{name}={self.text(item)}" for name, item in node.kwargs.items()
+        ]
         return f"{self.text(node.out, '_')} = " * bool(node.outs) + f"{function}({', '.join(arguments)})"
 
 
 def build(program: Program) -> Callable[..., Any]:
     writer = _Writer(program)
     last = {var: node for node in program.nodes for var in node.outs + node.reads}
-    exact = {storage for node in program.nodes for storage in node.writes} | {var.storage for var in program.inputs}
+    exact = {storage for node in program.nodes if not node.recycles for storage in node.writes} | {
+        var.storage for var in program.inputs
+    }
     lines = ["def program(inputs):", f"    {writer.text(program.inputs)} = inputs", "    del inputs"]
     kept = set(program.outputs)
     for node in program.nodes:
         if isinstance(node.target, Exchange):
             function = starter(node.target)
-        elif node.target in RESHAPES and (node.args[0].storage not in exact or node.target is aten._unsafe_view.default):
+        elif node.target in RESHAPES and (
+            node.args[0].storage not in exact or node.target is aten._unsafe_view.default
+        ):
             function = torch.reshape  # a real kernel may give other strides than its fake one did
         else:
             function = _binding(node) if isinstance(node.target, Op) else node.target
         lines.append("    " + writer.line(node, writer.constant(function)))
-        if dead := [writer.names[var] for var in dict.fromkeys(node.reads + node.outs) if last[var] is node and var not in kept]:
+        if dead := [
+            writer.names[var] for var in dict.fromkeys(node.reads + node.outs) if last[var] is node and var not in kept
+        ]:
             lines.append(f"    del {', '.join(dead)}")
     lines.append(f"    return {writer.text(program.outputs)}")
     exec(compile("\n".join(lines), "<hp program>", "exec"), writer.constants)
@@ -127,9 +140,15 @@ def listing(program: Program, title: str) -> str:
     writer = _Reader(program)
     lines = [f"def {title}(", *(f"    {writer.names[var]}: {_type(var)}," for var in program.inputs), "):"]
     for node in program.nodes:
-        name, remark = str(node.target) if isinstance(node.target, Op) else getattr(node.target, "__name__", ""), ", ".join(map(_type, node.outs))
+        name, remark = (
+            str(node.target) if isinstance(node.target, Op) else getattr(node.target, "__name__", ""),
+            ", ".join(map(_type, node.outs)),
+        )
         if isinstance(node.target, Exchange):
             entry = node.target.entry
-            name, remark = f"{entry.kind}{list(entry.axes)}", f"{entry.nbytes:,} B for {entry.op} at {os.path.basename(entry.where)}"
+            name, remark = (
+                f"{entry.kind}{list(entry.axes)}",
+                f"{entry.nbytes:,} B for {entry.op} at {os.path.basename(entry.where)}",
+            )
         lines.append(f"    {writer.line(node, name)}" + f"  # {remark}" * bool(remark))
     return "\n".join([*lines, f"    return {writer.text(program.outputs)}"])

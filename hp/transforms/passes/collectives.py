@@ -6,11 +6,12 @@ So what is packed, and when it starts, is decided from steps alone. Each rank ma
 
 import bisect
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hp.transforms.program import Exchange, Node, Program, Storage, Var
+from hp.transforms.program import Exchange, Node, Program, Step, Storage, Var
 
 SMALL, BUCKET = 4 << 20, 16 << 20  # bytes: the most for one member, and for all
 
@@ -19,15 +20,33 @@ def _bytes(nodes: list[Node]) -> int:
     return sum(node.target.hops[0].target.shard_bytes for node in nodes)
 
 
-def _buckets(nodes: list[Node]) -> list[list[Node]]:
+def _deadlines(steps: Sequence[Step]) -> list[int]:
+    """For each step, the step by which its collectives must be done. A mere move can wait for its first reader."""
+    next_read: dict[Any, int] = {}
+    deadlines = list(range(len(steps)))
+    for index, step in reversed(list(enumerate(steps))):
+        if step.is_move:
+            deadlines[index] = min(
+                (next_read.get(place, len(steps)) for place in step.writes + step.reads), default=index
+            )
+        next_read.update(dict.fromkeys(step.reads, index))
+    return deadlines
+
+
+def _buckets(nodes: list[Node], deadlines: list[int]) -> list[list[Node]]:
     buckets: list[list[Node]] = []
     latest: dict[Any, list[Node]] = {}
     for node in nodes:
         exchange = node.target
-        if isinstance(exchange, Exchange) and exchange.ready is not None and (hop := exchange.hops[0]).kind == "all_reduce":
+        if (
+            isinstance(exchange, Exchange)
+            and exchange.ready is not None
+            and (hop := exchange.hops[0]).kind == "all_reduce"
+        ):
             key = hop.source.mesh, hop.axes, hop.reduction, hop.source.dtype
-            members, small = latest.get(key), _bytes([node]) <= SMALL
-            if small and members and exchange.ready < members[0].step and _bytes([*members, node]) <= BUCKET:
+            members, small = latest.get(key, []), _bytes([node]) <= SMALL
+            in_time = all(exchange.ready < deadlines[member.step] for member in members)
+            if small and members and in_time and _bytes([*members, node]) <= BUCKET:
                 members.append(node)
             else:
                 buckets.append([node])
@@ -39,20 +58,32 @@ def _packed(members: list[Node]) -> Node:
     entries = [node.target.entry for node in members]
     entry = entries[0]
     if len(entries) > 1:
-        entry = dataclasses.replace(entry, nbytes=sum(e.nbytes for e in entries), why=f"{len(entries)} packed together, as: {entry.why}")
+        entry = dataclasses.replace(
+            entry, nbytes=sum(e.nbytes for e in entries), why=f"{len(entries)} packed together, as: {entry.why}"
+        )
     exchange = Exchange(tuple(node.target.hops[0] for node in members), entry)
     step = max(node.target.ready for node in members)
-    return members[0].replace(target=exchange, args=([n.args[0][0] for n in members],), out=[n.out[0] for n in members], step=step)
+    return members[0].replace(
+        target=exchange, args=([n.args[0][0] for n in members],), out=[n.out[0] for n in members], step=step
+    )
 
 
-def bucket(program: Program) -> Program:
-    buckets = _buckets(program.nodes)
-    moved = {node for members in buckets for node in members}
-    rest = [node for node in program.nodes if node not in moved]
-    steps = [node.step for node in rest]
+def bucket(program: Program, steps: Sequence[Step]) -> Program:
+    buckets = _buckets(program.nodes, _deadlines(steps))
+    packs = list(map(_packed, buckets))
+    after: dict[Node, list[Node]] = {pack: [] for pack in packs}  # the rest of a move that waits for its bucket
+    pack_of = {node: pack for members, pack in zip(buckets, packs) for node in members}
+    delayed: dict[int, Node] = {}
+    rest = []
+    for node in program.nodes:
+        if node in pack_of:
+            delayed.update({node.step: pack_of[node]} if pack_of[node].step >= node.step else {})
+        else:
+            (after[delayed[node.step]] if node.step in delayed else rest).append(node)
     starting: dict[int, list[Node]] = {}
-    for node in map(_packed, buckets):
-        starting.setdefault(bisect.bisect_right(steps, node.step), []).append(node)
+    for pack in sorted(packs, key=lambda pack: pack.step):
+        position = bisect.bisect_right(rest, pack.step, key=lambda node: node.step)
+        starting.setdefault(position, []).extend([pack, *(node.replace(step=pack.step) for node in after[pack])])
     maker = {var: node for node in rest for var in node.outs}
     order: dict[Node, None] = {}
 

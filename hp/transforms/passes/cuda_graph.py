@@ -23,7 +23,9 @@ class CudaGraph:
         # gloo goes through the host, and copying the outputs out of the graph would undo their aliasing.
         on_gloo = any(mesh.backend == "distributed" for mesh in meshes) and dist.get_backend() == "gloo"
         aliased = len(set(outputs)) < len(outputs) or any(var.storage in outputs for var in program.inputs)
-        self.captures_left = 0 if on_gloo or aliased or any(0 in var.form[1] for var in program.inputs) else _MOST_CAPTURES
+        self.captures_left = (
+            0 if on_gloo or aliased or any(0 in var.form[1] for var in program.inputs) else _MOST_CAPTURES
+        )
         self.calls, self.graph = 0, None
         self.addresses: list[int] = []
         self.buffers: dict[int, torch.Tensor] = {}

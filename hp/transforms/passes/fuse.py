@@ -8,7 +8,7 @@ import torch
 
 from hp._torch import Op
 from hp.ops.schema import schema_of
-from hp.transforms.passes.simplify import RESHAPES, Rewriter
+from hp.transforms.passes.simplify import Rewriter
 from hp.transforms.program import Exchange, Node, Program, Var
 
 aten = torch.ops.aten
@@ -32,15 +32,13 @@ class _Matcher(Rewriter):
         # The fused kernel reads its operands later than the parts did.
         if any(var.storage in self.last_write for var in node.reads):
             return False
-        found.setdefault("inner", []).extend([] if node is item or node.is_view else node.outs)
         return all(self.match(part, arg, found) for part, arg in zip(pattern[1:], node.args))
 
 
 _MUL, _ADD = (aten.mul.Tensor, aten.mul.Scalar), (aten.add.Tensor, aten.add.Scalar)
 _SIGMOID = (aten.sigmoid.default, "x")
 # What autograd writes for silu when it must stay differentiable, as under torch.func.grad.
-_SILU_BACKWARD = (_MUL, (_MUL, "grad", _SIGMOID), (_ADD, (_MUL, "x", ((aten.rsub.Scalar, aten.rsub.Tensor), _SIGMOID, 1)), 1))
-_FLAT_MM = (RESHAPES, (aten.mm.default, (RESHAPES, "x", "flat"), "w"), "shape")
+_SILU_BACKWARD = (_MUL, (_MUL, "grad", _SIGMOID), (_ADD, (_MUL, "x", (aten.rsub.Scalar, _SIGMOID, 1)), 1))
 
 
 def _fused(new: _Matcher, node: Node) -> Node:
@@ -55,7 +53,21 @@ def _fused(new: _Matcher, node: Node) -> Node:
     return node
 
 
+def _without_scratch(nodes: list[Node]) -> list[Node]:
+    """C++ spells `1 - x` as empty_like, fill_ and sub_."""
+    new: list[Node] = []
+    for node in nodes:
+        new.append(node)
+        if [n.target for n in new[-3:]] == [aten.empty_like.default, aten.fill_.Scalar, aten.sub_.Tensor]:
+            empty, fill, sub = new[-3:]
+            if fill.args[0] is empty.out and sub.args == (empty.out, empty.args[0]) and not sub.kwargs:
+                if empty.out.dtype.is_floating_point and empty.out.form[:3] == empty.args[0].form[:3]:
+                    new[-3:] = [empty.replace(target=aten.rsub.Scalar, args=(empty.args[0], fill.args[1]), kwargs={})]
+    return new
+
+
 def fuse(program: Program) -> Program:
+    program = Program(program.inputs, _without_scratch(program.nodes), program.outputs)
     new = _Matcher(program)
     for node in program.nodes:
         new.keep(_fused(new, node))
@@ -64,7 +76,11 @@ def fuse(program: Program) -> Program:
 
 def _in_place(op: Any) -> Op | None:
     """The form of a pointwise op that writes to its first operand."""
-    if not isinstance(op, Op) or op.namespace != "aten" or (torch.Tag.pointwise not in op.tags and op is not aten.addmm.default):
+    if (
+        not isinstance(op, Op)
+        or op.namespace != "aten"
+        or (torch.Tag.pointwise not in op.tags and op is not aten.addmm.default)
+    ):
         return None
     packet = getattr(aten, schema_of(op).name + "_", None)
     form = getattr(packet, op.name().partition(".")[2] or "default", None)
@@ -86,6 +102,6 @@ def reuse_memory(program: Program) -> Program:
             args = args[::-1] if commutes and args[0] not in spare else args
             if args[0] in spare and args[0].form == node.out.form:
                 new.stand_in(original.out, args[0])
-                node = node.replace(target=form, args=args, out=None, writes=(args[0].storage,))
+                node = node.replace(target=form, args=args, out=None, writes=(args[0].storage,), recycles=True)
         new.keep(node)
     return new.finish()

@@ -16,7 +16,9 @@ from hp.transforms.program import Exchange, Node, Program, Var, mapped
 # A collective is an op that Inductor can't see into. Each takes a token from the one before, so that no rank's
 # compiler reorders them or drops one.
 _library = torch.library.Library("hp", "FRAGMENT")
-_library.define("exchange(Tensor[] shards, Tensor token, int number) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+_library.define(
+    "exchange(Tensor[] shards, Tensor token, int number) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,)
+)
 _exchanges: dict[int, tuple[Node, Callable[..., Any]]] = {}
 _numbers = itertools.count()
 
@@ -63,7 +65,9 @@ def _graph(program: Program) -> torch.fx.GraphModule:
     for node in program.nodes:
         if isinstance(node.target, Exchange):
             _exchanges[number := next(_numbers)] = node, starter(node.target)
-            value = graph.call_function(torch.ops.hp.exchange.default, ([names[var] for var in node.reads], token, number))
+            value = graph.call_function(
+                torch.ops.hp.exchange.default, ([names[var] for var in node.reads], token, number)
+            )
             bind(node.outs, value)
             token = graph.call_function(operator.getitem, (value, len(node.outs)))
         else:
@@ -82,4 +86,6 @@ def build(program: Program) -> Callable[..., Any]:
     def run(inputs: list[torch.Tensor]) -> Any:
         return compiled(*inputs)[:-1]
 
-    return CudaGraph(run, program) if all(var.device.type == "cuda" for var in program.inputs + program.outputs) else run
+    return (
+        CudaGraph(run, program) if all(var.device.type == "cuda" for var in program.inputs + program.outputs) else run
+    )

@@ -57,7 +57,12 @@ class Rewriter:
 
     def renamed(self, node: Node) -> Node:
         args, kwargs = mapped(lambda var: self.names.get(var, var), (node.args, node.kwargs))
-        return node.replace(args=args, kwargs=kwargs, out=mapped(self._rehomed, node.out), writes=tuple(self.homes.get(s, s) for s in node.writes))
+        return node.replace(
+            args=args,
+            kwargs=kwargs,
+            out=mapped(self._rehomed, node.out),
+            writes=tuple(self.homes.get(s, s) for s in node.writes),
+        )
 
     def _rehomed(self, var: Var) -> Var:
         if var.storage in self.homes:
@@ -82,7 +87,12 @@ class Rewriter:
     def is_spare(self, var: Var, index: int) -> bool:
         """Whether the node at `index` is the last to need the memory of `var`."""
         home = var.storage
-        return var.fills_storage and home not in self.outside and home not in self.escaping and self.last_use[home] <= index
+        return (
+            var.fills_storage
+            and home not in self.outside
+            and home not in self.escaping
+            and self.last_use[home] <= index
+        )
 
     def finish(self) -> Program:
         return Program(self.program.inputs, self.nodes, [self.names.get(var, var) for var in self.program.outputs])
@@ -93,7 +103,12 @@ def fold(program: Program) -> Program:
     seen: dict[Any, tuple[int, Node]] = {}
     for index, original in enumerate(program.nodes):
         node = new.renamed(original)
-        if node.is_view and node.target in RESHAPES and (parent := new.maker.get(node.args[0])) and parent.target in RESHAPES:
+        if (
+            node.is_view
+            and node.target in RESHAPES
+            and (parent := new.maker.get(node.args[0]))
+            and parent.target in RESHAPES
+        ):
             node = node.replace(args=(parent.args[0], node.args[1])) if parent.is_view else node
         same = _same_view(new, node) or _needless_copy(new, node, index) or _done_before(new, node, index, seen)
         if same:
@@ -117,12 +132,15 @@ def _same_view(new: Rewriter, node: Node) -> list[Var] | None:
 def _can_share(new: Rewriter, a: Var, b: Var, since: int) -> bool:
     """Whether no one could tell if two equal tensors were one."""
     unwritten = all(new.last_write.get(var.storage, -1) < since for var in (a, b))
-    exposed = b.storage in new.escaping and (a.storage in new.escaping or a.storage in new.outside or not a.fills_storage)
+    exposed = b.storage in new.escaping and (
+        a.storage in new.escaping or a.storage in new.outside or not a.fills_storage
+    )
     return unwritten and not exposed
 
 
 def _needless_copy(new: Rewriter, node: Node, index: int) -> list[Var] | None:
-    if node.target is aten.clone.default and isinstance(source := node.args[0], Var) and source.form == node.out.form:
+    copies = node.target is aten.clone.default or (node.target is aten.pow.Tensor_Scalar and node.args[1] == 1)
+    if copies and isinstance(source := node.args[0], Var) and source.form == node.out.form:
         if new.is_spare(source, index) or _can_share(new, source, node.out, index):
             return [source]
     return None

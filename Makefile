@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint sweep bench notebooks docs
+
+# ARGS goes to the program: make demo ARGS="--model openai-community/gpt2 --text notes.txt"
+demo: $(READY)
+	$(BIN)/python examples/finetune_gpt2.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -r requirements-dev.txt
+	$(BIN)/pip install --no-deps -e .
+	touch $@
