@@ -1,8 +1,12 @@
 """hp runs ordinary torch code on tensors that are split over a mesh of devices."""
 
 from hp import ops
+from hp.checkpoint import load, save
 from hp.errors import ShardingError
 from hp.layout import Factored, Interleaved, Layout, Mesh, P, Ragged
+from hp.models.dtensor import from_dtensor, to_dtensor
+from hp.models.module import distribute_module
+from hp.models.plans import fsdp, tp_plan
 from hp.ops.factors import Factors, dims
 from hp.ops.table import rule
 from hp.runtime import dispatch as _dispatch  # noqa: F401 (it gives ShardedTensor its ops)
@@ -21,9 +25,12 @@ from hp.runtime.place import (
 from hp.runtime.record import record
 from hp.runtime.tensor import ShardedTensor
 from hp.transforms import pure as _pure  # noqa: F401 (it fills hp.ops)
+from hp.transforms.collectives import all_gather, all_to_all, axis_index, axis_size, pmax, pmean, pmin, ppermute, psum, psum_scatter
+from hp.transforms.explain import explain
 from hp.transforms.infer import infer
 from hp.transforms.jit import jit
 from hp.transforms.shard import shard
+from hp.transforms.shard_map import shard_map
 
 __all__ = [
     "Factored",
@@ -35,6 +42,23 @@ __all__ = [
     "Ragged",
     "ShardedTensor",
     "ShardingError",
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "shard_map",
+    "from_dtensor",
+    "to_dtensor",
+    "distribute_module",
+    "fsdp",
+    "tp_plan",
+    "explain",
     "dims",
     "distribute",
     "from_callback",
@@ -43,6 +67,7 @@ __all__ = [
     "infer",
     "jit",
     "layout_of",
+    "load",
     "local_shards",
     "no_sync",
     "one_hot",
@@ -50,6 +75,7 @@ __all__ = [
     "record",
     "reshard",
     "rule",
+    "save",
     "shard",
     "specs_by_name",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 set_data = _C.TensorBase.data.__set__
 get_data = _C.TensorBase.data.__get__
 set_conj, set_neg = _C._set_conj, _C._set_neg
+no_torch_function_at_all = _C.DisableTorchFunction
 no_torch_function = _C.DisableTorchFunctionSubclass
 next_sequence_nr = _C._autograd._get_sequence_nr
 current_node = _C._current_autograd_node
@@ -186,3 +188,63 @@ def inductor(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Calla
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, examples, config_patches={"fallback_random": True})  # type: ignore[return-value]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def functorch_level() -> int | None:
+    return _C._functorch.maybe_current_level()
+
+
+def is_internal(func: Any) -> bool:
+    """Whether a call that a torch function mode sees is torch.func's own plumbing."""
+    return getattr(func, "__name__", "") in ("_add_batch_dim", "_remove_batch_dim", "_unpack_dual", "_make_dual")
+
+
+@contextlib.contextmanager
+def around_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Call `wrapper(apply, *args)` for each autograd.Function that is applied. No mode sees those."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    base.apply = classmethod(lambda cls, *args, **kwargs: wrapper(super(base, cls).apply, *args, **kwargs))
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """Where torch.distributed.checkpoint finds a record."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def can_swap(tensor: torch.Tensor) -> bool:
+    """Whether `swap` can replace its contents: nothing but Python names, and autograd's leaf node, holds it."""
+    return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1 + tensor.requires_grad
+
+
+def swap(tensor: Any, new: torch.Tensor) -> None:
+    """Give `tensor` the contents and type of `new`, keeping its identity and its hooks."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch.utils.swap_tensors(tensor, new)
+    if hooks[0]:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1]:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """Hide a block from an enclosing activation checkpoint."""
+    outer = []
+    while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+        outer.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(outer):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)

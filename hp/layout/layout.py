@@ -15,6 +15,7 @@ from hp.layout.frozen import Frozen
 from hp.layout.mesh import Mesh
 from hp.layout.spec import Factored, Interleaved, P, Ragged, axes_of
 
+VARYING = "varying"  # in place of a pending kind: inside shard_map, each rank has a value of its own
 _SHORT = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
@@ -108,7 +109,7 @@ class Layout(Frozen):
     @functools.cached_property
     def spec(self) -> P:
         """The simplest spec that gives this layout."""
-        return P(*map(_entry, self.dims), partial=dict(self.pending))
+        return P(*map(_entry, self.dims), partial=() if self.is_manual else dict(self.pending))
 
     @functools.cached_property
     def split_axes(self) -> tuple[str, ...]:
@@ -118,6 +119,10 @@ class Layout(Frozen):
     def axes(self) -> tuple[str, ...]:
         """The axes along which shards differ, in mesh order."""
         return self.mesh.ordered([*self.split_axes, *dict(self.pending), *dict(self.owners)])
+
+    @functools.cached_property
+    def is_manual(self) -> bool:
+        return any(kind == VARYING for _, kind in self.pending)
 
     @property
     def fetched(self) -> "Layout":

@@ -1,12 +1,14 @@
 """What a rule may return: Factors for the solver, a finished Plan, or Steps."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from hp._torch import Op
+from hp.errors import ShardingError
 from hp.layout import Coords, Layout
 from hp.layout.spec import KINDS
 
@@ -93,6 +95,19 @@ def wrap_dim(dim: int, ndim: int) -> int:
     return dim % n
 
 
+def key_dims(key: Sequence[Any], ndim: int) -> list[int]:
+    """For each part of an index key, the first dim that it indexes."""
+
+    def width(part: Any) -> int:
+        part = torch.tensor(part) if isinstance(part, list) else part
+        if isinstance(part, torch.Tensor) and part.dtype == torch.bool:
+            return part.ndim
+        return 0 if part is None or part is ... or isinstance(part, bool) else 1
+
+    rest = max(ndim - sum(map(width, key)), 0)
+    return list(itertools.accumulate((rest if part is ... else width(part) for part in key), initial=0))[:-1]
+
+
 def dims(x: Any, prefix: str = "d") -> Names:
     """A name for each dim of `x`, counted from the last, so that tensors which broadcast share names.
 
@@ -156,7 +171,13 @@ class Factors:
     ) -> None:
         if isinstance(ins, str):
             left, _, right = ins.partition("->")
+            known = ins.replace("->", " ").replace(",", " ").split()
+            if isinstance(whole, str) and (unknown := [name for name in whole.split() if name not in known]):
+                raise ShardingError(f"`whole` has {unknown}, but no dim in {ins!r} has that name.")
             ins, outs = left.split(","), right.split(",")
+        passes = (passes,) if isinstance(passes, str) else tuple(passes)
+        if unknown := [kind for kind in (reduce, *passes) if kind not in KINDS]:
+            raise ShardingError(f"{unknown[0]!r} is no kind of reduction. The kinds are {', '.join(KINDS)}.")
         vars(self).update(
             ins=tuple(map(_names, ins)),
             outs=tuple(map(_names, outs)),
@@ -164,7 +185,7 @@ class Factors:
                 whole.split() if isinstance(whole, str) else whole if isinstance(whole, Iterable) else [whole]
             ),
             reduce=reduce,
-            passes=(passes,) if isinstance(passes, str) else tuple(passes),
+            passes=passes,
             through=through,
             added=added,
             unread=unread,

@@ -14,7 +14,7 @@ from hp.layout import Mesh
 from hp.ops import planner, table
 from hp.ops.factors import Plan, Steps
 from hp.ops.schema import Args, Kwargs, pack, results, schema_of
-from hp.runtime import agree, gradients, indirect
+from hp.runtime import agree, gradients, indirect, manual
 from hp.runtime import value as values
 from hp.runtime.execute import Planned, Viewing
 from hp.runtime.gradients import Forward
@@ -60,6 +60,8 @@ class _Call:
         self.run: Callable[[Args, Kwargs, list[Value]], Any]
         if schema.reshapes_self and not _torch.is_composite(self.op):
             self.run = indirect.Reshaping(schema)
+        elif any(layout.is_manual for layout in self.layouts) and not _torch.is_composite(self.op):
+            self.run = manual.PerRank(schema, bound, self.layouts)
         elif self.op is torch.ops.aten.as_strided.default:
             self.run = indirect.as_strided
         else:
@@ -80,6 +82,7 @@ class _Call:
         )
         made = how.out_layouts if isinstance(how, Plan) else ()
         self.unsettled = isinstance(how, Steps) or any(out and (out.pending or out.owners) for out in made)
+        self.unsettled &= not any(layout.is_manual for layout in self.layouts)
         # The operands whose pending reductions, or owners, pass through to the results.
         self.passed = [
             k
@@ -167,6 +170,9 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
                 and not state.op
                 and (done := gradients.accumulate(node.variable, op, args)) is not NotImplemented
             ):
+                return done
+        elif op is torch.ops.aten.add.Tensor and not state.op:
+            if (done := gradients.add_terms(args, kwargs)) is not NotImplemented:
                 return done
         elif facts.wants_like:
             key.append(forward := gradients.forward_of(node).split)

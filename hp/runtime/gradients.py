@@ -71,6 +71,18 @@ ACCUMULATES = (
 )
 
 
+def add_terms(args: Any, kwargs: Any) -> Any:
+    """A gradient plus a pending one stays pending: more terms may follow, as where a residual meets q, k and v."""
+    if kwargs or not all(isinstance(x, ShardedTensor) for x in args):
+        return NotImplemented
+    done, term = sorted((x._value for x in args), key=lambda value: len(value.layout.pending))
+    layout = term.layout
+    sums = {kind for _, kind in layout.pending} == {"sum"}
+    if not sums or done.layout is not layout.reduced or layout.owners or layout.is_manual or values.known(term):
+        return NotImplemented
+    return aten.add.Tensor(*(wrap(values.copy(done, layout)) if x._value is done else x for x in args))
+
+
 def accumulate(leaf: torch.Tensor, op: Any, args: Any) -> Any:
     """An op by which autograd fills `leaf.grad`, such that it ends in the leaf's layout, or plain for a plain leaf."""
     x, adding = args[0], op in (aten.add_.Tensor, aten.add.Tensor)
@@ -82,6 +94,8 @@ def accumulate(leaf: torch.Tensor, op: Any, args: Any) -> Any:
         return NotImplemented
     grad = args[1] if adding else x
     value, plain = grad._value, not isinstance(leaf, ShardedTensor)
+    if value.layout.is_manual:
+        return NotImplemented
     layout = value.layout.whole if plain else leaf._value.layout.reduced.replace(dtype=value.layout.dtype)  # type: ignore[attr-defined]
     if not state.sync and not plain and value.layout.pending:
         layout = value.layout.fetched

@@ -71,7 +71,12 @@ def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             raise RuntimeError(
                 f"tensor_split expected a 0-d or 1-d tensor of dtype long as its indices, but got {x.dtype} of shape {tuple(x.shape)}"
             )
-        return x.tolist()
+        found = x.tolist()
+        if state.tracer and x.ndim:  # `infer` made them up. These differ from its other guess in every piece's size.
+            return [max(input.shape) * ((index + k) % 2) for k, index in enumerate(found)]
+        if state.tracer:
+            raise state.tracer.needs_data("takes its number of pieces from a tensor")
+        return found
 
     names = {"tensor_indices_or_sections", "indices_or_sections"}
     args = (*args, *(kwargs.pop(name) for name in names & kwargs.keys()))
@@ -99,6 +104,26 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> None:
     x[key] = value
 
 
+def _pooling(fn: Any, ndim: int) -> Any:
+    """torch pools a channels-last tensor to one value by a mean and `as_strided_`, which needs the whole tensor."""
+
+    def pool(input: torch.Tensor, output_size: Any) -> torch.Tensor:
+        to_one = output_size in (1, (1,) * ndim, [1] * ndim) and input.ndim - ndim in (1, 2) and input.numel()
+        return input.mean(list(range(-ndim, 0)), keepdim=True) if to_one else fn(input, output_size)
+
+    return pool
+
+
+def _pad(input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> torch.Tensor:
+    """torch pads circularly by writing into a new tensor, which would be whole on every rank."""
+    if mode != "circular" or min(pad, default=-1) < 0:
+        return F.pad(input, pad, mode, value)
+    F.pad(torch.empty(input.shape, device="meta"), pad, mode, value)  # torch's own checks
+    for d, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2]):
+        input = torch.cat([input.narrow(d, input.shape[d] - before, before), input, input.narrow(d, 0, after)], d)
+    return input.contiguous()
+
+
 def _copying_out(fn: Any, casts: bool) -> Any:
     """On a subclass, torch's `out=` forms of these write to a view that it doesn't declare, or don't write at all."""
 
@@ -120,6 +145,10 @@ OVERRIDES.update({fn: _copying_out(fn, casts=True) for fn in (torch.kron, torch.
 OVERRIDES.update(
     {
         F.one_hot: _one_hot,
+        F.pad: _pad,
+        F.adaptive_avg_pool1d: _pooling(F.adaptive_avg_pool1d, 1),
+        F.adaptive_avg_pool2d: _pooling(F.adaptive_avg_pool2d, 2),
+        F.adaptive_avg_pool3d: _pooling(F.adaptive_avg_pool3d, 3),
         torch.tensor_split: _tensor_split,
         torch.Tensor.tensor_split: _tensor_split,
         torch.Tensor.__setitem__: _setitem,

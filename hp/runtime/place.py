@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,11 @@ from hp.runtime.value import Value
 def check_mesh(mesh: Any) -> None:
     if not isinstance(mesh, Mesh):
         raise ShardingError(f"{mesh!r} is not a mesh. Make one with hp.Mesh(shape, axis_names).")
+
+
+def check_src(mesh: Mesh, src: int | None) -> None:
+    if src is not None and src not in mesh.ranks:
+        raise ShardingError(f"src={src!r} is not a rank of {mesh}. Give one from 0 to {mesh.size - 1}.")
 
 
 def layout_for(x: torch.Tensor, mesh: Mesh, spec: Any) -> Layout:
@@ -58,8 +63,7 @@ def distribute(tree: Any, mesh: Mesh, specs: Any, *, src: int | None = None) -> 
     `specs` is a prefix of `tree`, and None leaves a tensor as it is. Differentiable.
     """
     check_mesh(mesh)
-    if src is not None and src not in mesh.ranks:
-        raise ShardingError(f"src={src!r} is not a rank of {mesh}. Give one from 0 to {mesh.size - 1}.")
+    check_src(mesh, src)
     if mesh.backend == "distributed":
         agree.on_tensors(mesh, plain_tensors(tree, "tree"), contents=src is None)
     return place(tree, mesh, specs, "tree", Request("hp.distribute", src=src))
@@ -203,12 +207,18 @@ def specs_by_name(params: Mapping[str, Any], plan: Mapping[str, P]) -> dict[str,
     >>> hp.specs_by_name({"up.weight": ..., "up.bias": ...}, {r"weight$": hp.P("tp")})
     {'up.weight': P('tp'), 'up.bias': P()}
     """
-    names = list(dict(params))
-    for pattern, spec in plan.items():
+    specs = [*plan.values(), P()]
+    return {name: specs[index] for name, index in first_matches(dict(params), plan).items()}
+
+
+def first_matches(names: Collection[str], plan: Mapping[str, P]) -> dict[str, int]:
+    """For each name, the position in `plan` of the first pattern found in it, or `len(plan)`."""
+    first = dict.fromkeys(names, len(plan))
+    for index, (pattern, spec) in enumerate(plan.items()):
         if not isinstance(spec, P):
             raise ShardingError(f"plan[{pattern!r}] is {spec!r}, not a spec. Write hp.P(...).")
         try:
-            matched = any(re.search(pattern, name) for name in names)
+            matched = list(filter(re.compile(pattern).search, names))
         except re.error as error:
             raise ShardingError(
                 f"the plan's pattern {pattern!r} is not a regular expression ({error}). Write '.*' for any text."
@@ -218,4 +228,5 @@ def specs_by_name(params: Mapping[str, Any], plan: Mapping[str, P]) -> dict[str,
             raise ShardingError(
                 f"the plan's pattern {pattern!r} matches none of the names {some}. Mend it or remove it."
             )
-    return {name: next((spec for pattern, spec in plan.items() if re.search(pattern, name)), P()) for name in names}
+        first.update({name: min(index, first[name]) for name in matched})
+    return first

@@ -56,7 +56,8 @@ class ShardedTensor(torch.Tensor):
 
     # These read the data pointer, or run where dispatch is off, as inside `torch.tensor([a, b])`.
     def tolist(self) -> Any:
-        return whole(self).tolist()
+        with _torch.below_autograd():
+            return whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return whole(self).requires_grad_(self.requires_grad).numpy(force=force)
@@ -144,14 +145,23 @@ def value_of(x: ShardedTensor) -> Value:
 def become(x: ShardedTensor, other: ShardedTensor) -> None:
     """Make `x` an alias of `other`, shape and all, keeping its identity and its place in autograd."""
     with _torch.no_torch_function():
-        _torch.set_data(x, other)
+        if x.is_meta == other.is_meta:
+            _torch.set_data(x, other)
+        else:  # torch sets no data across the meta device
+            other = wrap(other._value).requires_grad_(x.requires_grad)  # type: ignore[assignment]
+            vars(other).update(_attributes(x))
+            return _torch.swap(x, other)
     x._value = other._value
 
 
 def whole(x: ShardedTensor) -> torch.Tensor:
     """The global value, for Python to read. strict=True allows this."""
+    value = x._value
+    (value.root or value).variation.check_readable(value.layout.mesh, "as a Python number")
     if state.tracer:
         return state.tracer.guess(x)
+    if value.layout.is_manual:
+        return value.shards[0]
     with _torch.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
         return values.copy(x._value, x._value.layout.whole).shards[0]
 

@@ -8,12 +8,12 @@ again if the base has been written since, and a write to it is copied back.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hp import _torch
-from hp.errors import ShardingError
+from hp.errors import ShardingError, user_line
 from hp.layout import Layout, Mesh
 from hp.layout.moves import Hop, route
 from hp.ops.meta import Operand, dense_strides
@@ -30,7 +30,25 @@ class Link:
     asked: bool = False  # a spec asked for the mirror, so strict=True allows its traffic
 
 
+class Variation(NamedTuple):
+    """Inside shard_map: the axes along which a value is not known to be the same."""
+
+    varies: frozenset[str] = frozenset()  # for autograd, along which each rank's value has a gradient of its own
+    differs: frozenset[str] = frozenset()  # those among them along which the values may really differ
+
+    def union(self, other: "Variation") -> "Variation":
+        return Variation(self.varies | other.varies, self.differs | other.differs)
+
+    def check_readable(self, mesh: Mesh, what: str) -> None:
+        if self.differs:
+            raise ShardingError(
+                f"{user_line()} reads a value ({what}) that varies along {', '.join(map(repr, mesh.ordered(self.differs)))}, so "
+                "ranks would take different paths. Use torch.where and fixed sizes, or reduce it first with hp.psum or hp.pmax."
+            )
+
+
 class Value:
+    variation = Variation()  # on a root
     root: "Value | None" = None  # for a view, the value that owns the memory
     offset = 0  # where plain torch's view would start in its storage
     writes = 0  # on a root. torch's version counter misses writes through `.data` and `_foreach_` ops
@@ -149,6 +167,10 @@ def read(value: Value, target: Layout) -> Shards:
     source = value.layout
     if source is target:
         return value.shards
+    if source.is_manual:
+        raise ShardingError(
+            f"{source} is one rank's value inside shard_map, and has no global one ({user_line()}). Return it through out_specs."
+        )
     settling, rest = route(source, target)
     if state.tracer:
         state.tracer.moved.setdefault(value, target)

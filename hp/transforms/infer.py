@@ -24,10 +24,17 @@ class Guesser(Tracer):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.number, self.guessed = number, False
+        self.device = torch.device("cpu")
+
+    def device_of(self, real: torch.Tensor) -> torch.device:
+        """A meta tensor stands for one on the mesh's device."""
+        return self.device if real.is_meta else real.device
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """On replicated operands no rule is needed, and a real kernel would refuse bad calls. Here a rule must."""
         schema = schema_of(op)
+        if kwargs and kwargs.get("device") == torch.device("meta"):
+            kwargs = kwargs | {"device": self.device}
         bound = schema.bind(args, kwargs or {})
         slots = schema.operands(bound)
         tensors = trees.tensors(slots)

@@ -101,7 +101,9 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         eager = functools.partial(self.__wrapped__, *args, **kwargs)
-        if state.tracer or state.manual or _torch.in_functorch() or _torch.in_forward_ad():  # they must see each op
+        if state.tracer:
+            return state.tracer.inline(eager)
+        if state.manual or _torch.in_functorch() or _torch.in_forward_ad():  # they must see each op
             return eager()
         if not self._checked or agree.always():
             self._check_ranks_agree(args, kwargs)

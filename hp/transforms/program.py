@@ -50,6 +50,7 @@ class Exchange:
     hops: tuple[Hop, ...]
     entry: Collective
     ready: int | None = None  # the step after which it could start, where that is known
+    first: Collective | None = None  # in a bucket, the entry of its first member
     spare: bool = False  # it may write to its operands
 
 

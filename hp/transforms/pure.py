@@ -1,16 +1,18 @@
 """`hp.ops.<name>`: each op as a pure function of layouts. It is `infer` of the op, so it agrees with eager."""
 
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from hp import _torch, ops, trees
 from hp.errors import ShardingError
 from hp.layout import Layout
-from hp.ops.factors import Plan
+from hp.ops.factors import Plan, key_dims
 from hp.ops.schema import Schema, is_dispatched, overloads, results, schema_of
 from hp.runtime import value as values
 from hp.runtime.overrides import OVERRIDES, one_hot
@@ -24,8 +26,9 @@ _SPELLINGS = {
     "axis": ["dim"],
     "shape": ["size"],
     "sizes": ["size", "split_sizes"],
+    "split_sizes": ["split_size"],
     "split_size_or_sections": ["split_size", "split_sizes"],
-    "indices_or_sections": ["sections", "indices"],
+    "indices_or_sections": ["sections", "indices", "tensor_indices_or_sections"],
     "tensor_indices_or_sections": ["indices"],
     "elements": ["element"],
     "test_elements": ["test_element"],
@@ -34,15 +37,11 @@ _SPELLINGS = {
 
 def _check_lists(x: torch.Tensor, key: Any) -> None:
     """torch makes a tensor of a list of indices, and so checks its range only where there is data."""
-    parts = [torch.tensor(p) if isinstance(p, list) else p for p in (key if isinstance(key, tuple) else [key])]
-    masks = [p.ndim if isinstance(p, torch.Tensor) and p.dtype == torch.bool else None for p in parts]
-    used = [0 if p is None or p is ... or isinstance(p, bool) else 1 if n is None else n for p, n in zip(parts, masks)]
-    d = 0
-    for part, count, mask in zip(key if isinstance(key, tuple) else [key], used, masks):
-        for index in trees.leaves(part) if isinstance(part, list) and mask is None and d < x.ndim else []:
-            if not -x.shape[d] <= index < x.shape[d]:
+    parts = key if isinstance(key, tuple) else (key,)
+    for part, d in zip(parts, key_dims(parts, x.ndim)):
+        for index in trees.leaves(part) if isinstance(part, list) and d < x.ndim else []:
+            if type(index) is int and not -x.shape[d] <= index < x.shape[d]:
                 raise IndexError(f"index {index} is out of bounds for dimension {d} with size {x.shape[d]}")
-        d += max(x.ndim - sum(used), 0) if part is ... else count
 
 
 def _getitem(x: torch.Tensor, *, key: Any) -> torch.Tensor:
@@ -51,6 +50,7 @@ def _getitem(x: torch.Tensor, *, key: Any) -> torch.Tensor:
 
 
 def _setitem(x: torch.Tensor, *tensors: torch.Tensor, key: Any, value: Any = None) -> torch.Tensor:
+    tensors = tuple(t for t in tensors if t is not None)
     if len(tensors) + (value is not None) != 1:
         raise ShardingError(
             "setitem takes its value either as a second layout or, for a number, as the static argument 'value'."
@@ -62,6 +62,8 @@ def _setitem(x: torch.Tensor, *tensors: torch.Tensor, key: Any, value: Any = Non
 
 def _one_hot(indices: torch.Tensor, *values: Any, **static: Any) -> torch.Tensor:
     free = [name for name in ("on_value", "off_value") if name not in static]
+    if any(x is not None for x in values[len(free) :]):
+        raise TypeError("one_hot takes the layouts of the indices, and at most of one on_value and one off_value.")
     return one_hot(indices, **{name: x for name, x in zip(free, values) if x is not None}, **static)
 
 
@@ -112,8 +114,8 @@ def _bind(schema: Schema, layouts: Sequence[Any], static: Mapping[str, Any]) -> 
         name, kind = argument.name, schema.types[argument.name]
         if name not in given and name not in schema.defaults and not kind.startswith("Optional"):
             return None
-        if argument.N and isinstance(given.get(name), int):  # `int[2]` takes one number for all
-            given[name] = [given[name]] * argument.N
+        if type(given.get(name)) is int and (argument.N or name in ("size", "shape", "normalized_shape")):
+            given[name] = [given[name]] * (argument.N or 1)  # `int[2]` takes one number for all
         if name in given and not _fits(kind, given[name]):
             return None
     return None if any(x is not None for x in supply) else schema.bind((), given)
@@ -142,9 +144,10 @@ class PureRule:
             raise ShardingError(f"hp.ops.{self.name} got no tensor; it needs a non-empty tuple of layouts.")
         if self.name in _COMPOSITES:
             call = lambda tensors, static: _COMPOSITES[self.name](*tensors, **static)
-        else:
-            schema = self._overload(layouts, static)
+        elif schema := next((s for s in self._schemas() if _bind(s, layouts, static) is not None), None):
             call = lambda tensors, static: _call(schema, _bind(schema, tensors, static) or {})
+        else:
+            call = self._in_python
 
         def run(tensors: Any, static: Any) -> Any:
             operands = [x._value if isinstance(x, ShardedTensor) else None for x in tensors]
@@ -158,15 +161,26 @@ class PureRule:
         outs = infer(run, tuple(layouts), static)
         return Plan(tuple(ins), tuple(results(outs)))
 
-    def _overload(self, layouts: Sequence[Any], static: Mapping[str, Any]) -> Schema:
-        schemas = [schema_of(op) for op in overloads(getattr(torch.ops.aten, self.name)) if is_dispatched(op)]
-        for schema in sorted(schemas, key=lambda s: (bool(s.outs), len(s.tensors))):
-            if _bind(schema, layouts, static) is not None:
-                return schema
-        forms = "\n  ".join(str(_torch.schema(s.op)) for s in schemas if not s.outs)
-        raise TypeError(
-            f"hp.ops.{self.name} can't take {len(layouts)} tensors with {dict(static)}. Its forms are:\n  {forms}"
-        )
+    def _schemas(self) -> list[Schema]:
+        packet = getattr(torch.ops.aten, self.name, None)
+        ops = overloads(packet) if isinstance(packet, _torch.Packet) else []
+        return sorted((schema_of(op) for op in ops if is_dispatched(op)), key=lambda s: (bool(s.outs), len(s.tensors)))
+
+    def _in_python(self, tensors: Sequence[Any], static: Mapping[str, Any]) -> Any:
+        """For the names and arguments that only torch's Python functions have, such as `reduction="sum"`."""
+        refusals = []
+        for fn in _python_functions(self.name):
+            try:
+                return fn(*tensors, **static)
+            except TypeError as error:
+                refusals.append(error)
+        forms = "".join(f"\n  {_torch.schema(s.op)}" for s in self._schemas() if not s.outs)
+        why = f"Its forms are:{forms}" if forms else refusals[0]
+        raise TypeError(f"hp.ops.{self.name} can't take {len(tensors)} tensors with {dict(static)}. {why}")
+
+
+def _python_functions(name: str) -> list[Callable[..., Any]]:
+    return [fn for home in (F, torch, torch.Tensor) if inspect.isroutine(fn := getattr(home, name, None))]
 
 
 def _call(schema: Schema, bound: dict[str, Any]) -> Any:
@@ -176,10 +190,11 @@ def _call(schema: Schema, bound: dict[str, Any]) -> Any:
 
 
 def _resolve(name: str) -> PureRule:
-    if name not in _COMPOSITES and (
-        name.startswith("__") or not isinstance(getattr(torch.ops.aten, name, None), _torch.Packet)
-    ):
-        raise AttributeError(f"hp.ops has no {name!r}: it has ATen's ops, and {', '.join(_COMPOSITES)}.")
+    in_aten = not name.startswith("__") and isinstance(getattr(torch.ops.aten, name, None), _torch.Packet)
+    if not (name in _COMPOSITES or in_aten or (not name.startswith("_") and _python_functions(name))):
+        raise AttributeError(
+            f"hp.ops has no {name!r}: it has torch's ops, and {', '.join(_COMPOSITES)}. For any other, use hp.infer."
+        )
     return PureRule(name)
 
 

@@ -36,6 +36,19 @@ def per_argument(in_specs: Any, args: tuple[Any, ...]) -> Any:
     return (in_specs,) if len(args) == 1 and not isinstance(in_specs, list | tuple) else in_specs
 
 
+def first_call_check(mesh: Mesh) -> Callable[[Any, Any], None]:
+    """A check that ranks pass the same plain tensors: on a function's first call, or with HP_CHECK=1 on each."""
+    done = False
+
+    def check(args: Any, kwargs: Any) -> None:
+        nonlocal done
+        if mesh.backend == "distributed" and not state.tracer and (not done or agree.always()):
+            agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
+            done = True
+
+    return check
+
+
 def shard(
     mesh: Mesh, in_specs: Any, out_specs: Any, *, strict: bool = False, allow: Iterable[str] = ()
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -61,14 +74,11 @@ def shard(
         raise ShardingError(f"allow names {sorted(unknown)}. The kinds are {', '.join(record.KINDS)} and fallback.")
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
-        checked = False
+        check_ranks = first_call_check(mesh)
 
         @functools.wraps(fn, updated=())
         def sharded(*args: Any, **kwargs: Any) -> Any:
-            nonlocal checked
-            if mesh.backend == "distributed" and not state.tracer and (not checked or agree.always()):
-                agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
-                checked = True
+            check_ranks(args, kwargs)
             inner = place(args, mesh, per_argument(in_specs, args), "args", Request("hp.shard", linked=True))
             moved = []
             for old, new in zip(trees.tensors((args, kwargs)), trees.tensors((inner, kwargs))):

@@ -33,7 +33,7 @@ class _NotLeaf(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def _no_cast_cache() -> Iterator[None]:
+def no_cast_cache() -> Iterator[None]:
     """Autocast's cached weights would be traced as constants, and traced ones would leak out."""
     before = torch.is_autocast_cache_enabled()
     torch.clear_autocast_cache()
@@ -80,7 +80,7 @@ class Staged:
             tracer.watch.add(leaf, path)
         self.arguments = [self._stand_in(x) for x in given]
         try:
-            with _no_cast_cache(), tracer.active():
+            with no_cast_cache(), tracer.active():
                 self._trace(fn, call, given)
         finally:
             tracer.forget_arguments()
@@ -170,7 +170,7 @@ class Staged:
         with (
             _torch.as_they_were(self.tracked, self.versions),
             torch.enable_grad(),
-            _no_cast_cache(),
+            no_cast_cache(),
             tracer.active(),
             state.set(inside=True),
         ):

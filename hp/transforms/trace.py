@@ -41,6 +41,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.captured: dict[int, tuple[torch.Tensor, Any]] = {}  # by id: the real tensor, and its Value or fake
         self.memory: list[tuple[Storage, int]] = []  # each allocation (+1) and release (-1), as an eager run has them
         self.moved: weakref.WeakKeyDictionary[Value, Layout] = weakref.WeakKeyDictionary()  # where each went first
+        self.grads: list[tuple[torch.Tensor, Any]] = []  # captured leaves, and the gradients that they came with
         self.replayable = True
         self._bases: dict[Any, torch.Tensor] = {}
         self._alive: list[Any] = []
@@ -60,6 +61,7 @@ class Tracer(_torch.TorchDispatchMode):
                 self.seeds.watching(),
                 _torch.compiling(),
                 _torch.quiet_fakes(),
+                _torch.no_saved_tensor_hooks(),
                 self,
             ):
                 yield
@@ -88,6 +90,10 @@ class Tracer(_torch.TorchDispatchMode):
 
     def device_of(self, real: torch.Tensor) -> torch.device:
         return real.device
+
+    def inline(self, run: Callable[[], Any]) -> Any:
+        """A call of a jitted function."""
+        return run()
 
     def twin(self, real: Value) -> Value:
         """A stand-in for a sharded value."""
@@ -134,6 +140,8 @@ class Tracer(_torch.TorchDispatchMode):
                     f"a tensor from another trace is used here ({user_line()}). Return it from the traced function instead."
                 )
             self.captured[id(x)] = x, self.twin(x._value) if isinstance(x, ShardedTensor) else self.fake(x)
+            with _torch.no_torch_function_at_all():
+                self.grads += [(x, x.grad)] if x.is_leaf and x.requires_grad else []
             if isinstance(x, ShardedTensor):
                 self._real[id(x)], x._value = x._value, self.captured[id(x)][1]
         return x if isinstance(x, ShardedTensor) else self.captured[id(x)][1]
@@ -146,6 +154,7 @@ class Tracer(_torch.TorchDispatchMode):
 
     def forget_arguments(self) -> None:
         """Let go of the caller's memory."""
+        self.grads.clear()
         self._alive.clear()
         self._bases.clear()
         self._roots.clear()

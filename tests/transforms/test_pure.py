@@ -138,3 +138,27 @@ def test_tensor_split_takes_sharded_indices():
         torch.tensor([2, 3, 7]),
         examples=20,
     )
+
+
+@pytest.mark.parametrize(
+    "name, ins, static, out",
+    [
+        ("setitem", [X, None], {"key": 0, "value": 1.0}, X),
+        ("reshape", [f32((8, 2), "dp")], {"shape": -1}, f32((16,), "dp")),
+        ("sum", [X], {"dim": 1, "keepdims": True}, f32((8, 1, 16), "dp", None, "tp")),
+        ("dropout", [X], {"p": 0.5, "training": True}, X),
+        ("mse_loss", [X, X], {"reduction": "none"}, X),
+        ("cross_entropy", [f32((8, 5), "dp"), i64((8,), "dp")], {"reduction": "none"}, f32((8,), "dp")),
+        ("long", [X], {}, i64(X.shape, *X.spec)),
+    ],
+)
+def test_a_rule_takes_the_spellings_of_torchs_python_functions(name, ins, static, out):
+    assert getattr(hp.ops, name)(tuple(ins), static) == (out,)
+
+
+def test_every_piece_cut_at_a_tensors_values_has_an_unknown_size():
+    pieces = (f32((8, None, 16), "dp", None, "tp"),) * 4
+    assert hp.ops.tensor_split((X, i64((3,))), {"dim": 1}) == pieces
+    assert hp.ops.tensor_split((X,), {"indices_or_sections": i64((3,)), "dim": 1}) == pieces
+    with pytest.raises(hp.ShardingError, match="number of pieces"):
+        hp.ops.tensor_split((X, i64(())), {})

@@ -13,9 +13,13 @@ def optimise(program: Program, steps: Sequence[Step], wanted: Collection[Any]) -
     return simplify.prune(simplify.fold(program), None)
 
 
+def for_replay(program: Program) -> Program:
+    """What Inductor would do its own way: fuse kernels, reuse memory, and overlap."""
+    return collectives.await_late(fuse.reuse_memory(simplify.prune(fuse.fuse(program), None)))
+
+
 def build(program: Program, compile: bool) -> Callable[..., Any]:
     """A function from the input tensors to the output tensors, to be called below autograd."""
     if compile and inductor.accepts(program):
         return inductor.build(program)
-    program = simplify.prune(fuse.fuse(program), None)
-    return codegen.build(collectives.await_late(fuse.reuse_memory(program)))
+    return codegen.build(for_replay(program))

@@ -61,7 +61,7 @@ def _packed(members: list[Node]) -> Node:
         entry = dataclasses.replace(
             entry, nbytes=sum(e.nbytes for e in entries), why=f"{len(entries)} packed together, as: {entry.why}"
         )
-    exchange = Exchange(tuple(node.target.hops[0] for node in members), entry)
+    exchange = Exchange(tuple(node.target.hops[0] for node in members), entry, first=entries[0])
     step = max(node.target.ready for node in members)
     return members[0].replace(
         target=exchange, args=([n.args[0][0] for n in members],), out=[n.out[0] for n in members], step=step

@@ -1,0 +1,1 @@
+"""Sharding a torch.nn.Module, and plans for it."""

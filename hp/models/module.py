@@ -1,0 +1,161 @@
+"""distribute_module."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from hp import _torch, trees
+from hp.errors import ShardingError
+from hp.layout import Mesh, P
+from hp.models.plans import named_tensors, specs_of
+from hp.ops.meta import Operand
+from hp.runtime import agree
+from hp.runtime import value as values
+from hp.runtime.boundary import Request, move
+from hp.runtime.place import check_mesh, check_src, first_matches, layout_for, place
+from hp.runtime.record import state
+from hp.runtime.tensor import ShardedTensor, wrap
+from hp.transforms.shard import check_specs
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def distribute_module(
+    module: M,
+    mesh: Mesh,
+    plan: Mapping[str, P] | None,
+    *,
+    outputs: Mapping[str, Any] | None = None,
+    init: Callable[[nn.Module], Any] | None = None,
+    src: int | None = None,
+) -> M:
+    """Shard a module's parameters and buffers in place. They keep their identity, so ties and optimizers hold.
+
+    >>> layer = hp.distribute_module(torch.nn.Linear(4, 8), hp.Mesh((2,), ("tp",)), {"weight|bias": hp.P("tp")})
+    >>> hp.layout_of(layer(torch.ones(3, 4)))
+    f32[3, 8@tp]
+
+    plan: `{regex: P}` on their names. The first match wins, and the rest is replicated.
+    outputs: `{regex: P}` on submodules' names. What they return is resharded.
+    init: called on each submodule, children first, to fill a model built on the meta device once its shards exist.
+        Without it, such a model waits for `hp.load`.
+    src: the rank whose values count. Without it, every rank must hold the same.
+    """
+    check_mesh(mesh)
+    check_src(mesh, src)
+    specs, outputs, submodules = specs_of(module, plan or {}), dict(outputs or {}), dict(module.named_modules())
+    check_specs(mesh, outputs, "outputs")
+    hooked = first_matches(submodules, dict.fromkeys(outputs, P()))
+    _distribute(module, mesh, specs, src)
+    empty = {name: x for name, x in named_tensors(module).items() if x.is_meta}
+    if mesh.backend != "abstract":
+        if init:
+            _initialise(module, empty, init, mesh)
+            _distribute(module, mesh, specs, None)  # it may have put new tensors in place of ours
+        elif empty:
+            _recompute_buffers(module, mesh)
+            module.register_forward_pre_hook(_check_filled)
+    for name, index in hooked.items():
+        if index < len(outputs):
+            spec = list(outputs.values())[index]
+            submodules[name].register_forward_hook(functools.partial(_reshard_output, mesh, spec, name))
+    return module
+
+
+def _distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P], src: int | None) -> None:
+    """Everything is checked before anything is changed."""
+    tensors = {id(x): (name, x) for name, x in reversed(named_tensors(module).items())}
+    named = dict(reversed(tensors.values()))
+    layouts = trees.map_with_specs(
+        lambda x, spec: layout_for(x, mesh, spec), named, {name: specs.get(name, P()) for name in named}, "module"
+    )
+    plain = [(name, x) for name, x in named.items() if not isinstance(x, ShardedTensor)]
+    agree.on_tensors(mesh, plain, contents=src is None)
+    for name, x in plain:
+        if not _torch.can_swap(x):
+            raise ShardingError(
+                f"{name} can't be sharded in place while a view, a graph or a weak reference holds it. Drop those first."
+            )
+        if mesh.backend == "abstract" and not x.is_meta and isinstance(x, nn.Parameter):
+            raise ShardingError(
+                f"{name} has data, and an abstract mesh holds none. Build the model under torch.device('meta')."
+            )
+    for name, x in named.items():
+        request = Request("hp.distribute_module", src=src)
+        placed = lambda t, name=name, request=request: move(
+            t.detach().to("meta" if mesh.backend == "abstract" else t.device), layouts[name], request
+        )
+        new, grad = placed(x), None if x.grad is None else placed(x.grad)
+        if isinstance(x, ShardedTensor):
+            x.data = new
+        else:
+            new = (
+                nn.Parameter(new, x.requires_grad)
+                if isinstance(x, nn.Parameter)
+                else new.requires_grad_(x.requires_grad)
+            )
+            vars(new).update(vars(x))
+            _torch.swap(x, new)
+        x.grad = grad
+
+
+def _allocate(x: Any, mesh: Mesh) -> None:
+    blank = values.blank(Operand(x._value.layout, x.stride(), mesh.device), torch.empty(0, device=mesh.device))
+    for shard in blank.shards:
+        shard.fill_(torch.nan if shard.is_floating_point() else 0)  # so that a part left unfilled shows
+    x.data = wrap(blank)
+
+
+def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Module], Any], mesh: Mesh) -> None:
+    for x in empty.values():
+        if x.is_meta:
+            _allocate(x, mesh)
+    blanks = {name: x._value for name, x in empty.items()}
+    waiting = set(map(id, empty.values()))
+    with torch.no_grad():
+        module.apply(
+            lambda inner: (
+                init(inner) if not empty or waiting.intersection(map(id, named_tensors(inner).values())) else None
+            )
+        )
+        now = named_tensors(module)
+        ours = {name: x for name, x in empty.items() if now.get(name) is x and x._value is blanks[name] and x.numel()}
+        unfilled = [name for name, x in ours.items() if not x._value.writes or x.isnan().any()]
+    if unfilled:
+        raise ShardingError(
+            f"init left {', '.join(unfilled)} unfilled, in whole or in part. Make it write to each of them."
+        )
+
+
+def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
+    """No checkpoint has the buffers that a Hugging Face model computes, such as rotary frequencies. It knows how."""
+    if not hasattr(module, "_init_weights"):
+        return
+    stored = module.state_dict().keys()
+    for prefix, inner in module.named_modules():
+        buffers = {
+            name: x for name, x in inner.named_buffers(prefix, recurse=False) if x.is_meta and name not in stored
+        }
+        for x in buffers.values():
+            _allocate(x, mesh)
+        if buffers:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                module._init_weights(inner)  # type: ignore[operator]
+            for x in buffers.values():
+                if not x._value.writes:  # type: ignore[attr-defined]
+                    x.data = x.to("meta")
+
+
+def _check_filled(module: nn.Module, args: Any) -> None:
+    if not state.tracer and (empty := [name for name, x in named_tensors(module).items() if x.is_meta]):
+        raise ShardingError(
+            f"{', '.join(empty[:5])}{', ...' * (len(empty) > 5)} of this model, built on the meta device, are still unfilled. "
+            "Pass init= to hp.distribute_module, or fill the model with hp.load."
+        )
+
+
+def _reshard_output(mesh: Mesh, spec: Any, name: str, module: nn.Module, args: Any, out: Any) -> Any:
+    return place(out, mesh, spec, f"the output of {name or 'the module'}", Request("hp.reshard"))

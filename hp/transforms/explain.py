@@ -1,0 +1,212 @@
+"""explain: what a function would do on a mesh, without running it."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from hp import _torch, trees
+from hp.errors import user_line
+from hp.layout import Layout, Mesh
+from hp.runtime.record import Collective, state
+from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, wrap
+from hp.transforms import passes
+from hp.transforms.effects import JitTracer
+from hp.transforms.infer import Guesser
+from hp.transforms.program import Exchange, Program, Step, Storage
+from hp.transforms.staged import no_cast_cache, shards_of
+from hp.transforms.trace import Tracer
+
+_MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
+
+
+@dataclasses.dataclass
+class Op:
+    """One op or move of the user's."""
+
+    name: str
+    where: str  # for a backward op, the line of its forward op
+    backward: bool
+    in_layouts: tuple[Layout, ...]
+    out_layouts: tuple[Layout, ...]
+    collectives: list[Collective]
+
+
+@dataclasses.dataclass(repr=False)
+class Explanation:
+    collectives: list[Collective]
+    fallbacks: list[str]
+    ops: list[Op]
+    peak_bytes: int  # on the busiest rank, inputs included
+    guessed: bool  # Python read numbers from tensors, and got made-up ones
+
+    def __repr__(self) -> str:
+        from hp.display import report
+
+        return report.text(self)
+
+    def _repr_html_(self) -> str:
+        from hp.display import report
+
+        return report.html(self)
+
+
+class Explainer(Guesser, JitTracer):
+    name = "hp.explain"
+
+    def __init__(self) -> None:
+        super().__init__(2)
+        self.ops: dict[int, Op] = {}  # by step
+        self.meshes: dict[Mesh, None] = {}
+        self.lines: dict[int, str] = {}  # by autograd node
+        self.given: list[Any] = []  # the places of the arguments
+        self.heard, self.jitted = 0, False
+
+    def describe(self, step: Step, operands: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> None:
+        ins, outs = (
+            tuple(x._value.layout.fetched for x in xs if isinstance(x, ShardedTensor)) for xs in (operands, made)
+        )
+        node, line = _torch.current_node(), user_line()
+        if node is None:
+            self.lines.setdefault(_torch.next_sequence_nr() - 1, line)
+        if ins or outs:
+            self.meshes[(ins + outs)[0].mesh] = None
+            where = line if node is None else self.lines.get(_torch.sequence_nr(node), line)
+            self.ops[len(self.steps) - 1] = Op(
+                step.name, where, node is not None, ins, outs, self.log.collectives[self.heard :]
+            )
+            self.heard = len(self.log.collectives)
+
+    def collective(self, *args: Any) -> Any:
+        return (JitTracer if self.jitted else Tracer).collective(self, *args)
+
+    def inline(self, run: Callable[[], Any]) -> Any:
+        """A jitted function's collectives and memory are those of its program."""
+        if self.jitted or _torch.in_functorch():
+            return run()
+        self.jitted, first_step = True, len(self.steps)
+        start, heard, events = len(self.nodes), len(self.log.collectives), len(self.memory)
+        try:
+            out = run()
+        finally:
+            self.jitted = False
+        made, nodes = trees.tensors(out), self.nodes[start:]
+        born = {storage for storage, change in self.memory[events:] if change > 0 and not storage.external}
+        inputs = list(dict.fromkeys(var for node in nodes for var in node.reads if var.storage not in born))
+        alive = born - {
+            storage for storage, change in self.memory[events:] if change < 0
+        }  # results, and what autograd saved
+        outputs = [self.var(shard) for shard in shards_of([self.adopted(x) for x in made])]
+        outputs += (
+            list(
+                {
+                    var.storage: var
+                    for node in nodes
+                    for var in node.outs
+                    if var.storage in alive - {v.storage for v in outputs}
+                }.values()
+            )
+            if any(x.requires_grad for x in made)
+            else []
+        )
+        wanted = self.places(made) + [place for step in self.steps[:first_step] for place in step.writes] + self.given
+        program = passes.for_replay(
+            passes.optimise(
+                Program(inputs, nodes, outputs),
+                self.steps,
+                wanted + self.places([x for x, _ in self.captured.values()]),
+            )
+        )
+        self.log.collectives[heard:] = program.collectives
+        self.heard = len(self.log.collectives)
+        by_entry = {id(entry): op for step, op in self.ops.items() if step >= first_step for entry in op.collectives}
+        for op in by_entry.values():
+            op.collectives = []
+        for node in program.nodes:
+            if isinstance(node.target, Exchange) and (op := by_entry.get(id(node.target.first or node.target.entry))):
+                op.collectives.append(node.target.entry)
+        kept = [event for event in self.memory[events:] if event[0] not in born]
+        returned = [(storage, -1) for storage in {var.storage for var in program.outputs} & born]
+        self.memory[events:] = [*kept, *_lifetimes(program), *returned, *((storage, 1) for storage in alive)]
+        return out
+
+
+def _lifetimes(program: Program) -> Iterator[tuple[Storage, int]]:
+    """A replay frees each value at its last use."""
+    last = {var.storage: node for node in program.nodes for var in node.outs + node.reads}
+    held = {var.storage for var in program.inputs}
+    lasting = held | {var.storage for var in program.outputs}
+    for node in program.nodes:
+        for storage in {var.storage for var in node.outs} - held:
+            held.add(storage)
+            yield storage, 1
+        for storage in {var.storage for var in node.outs + node.reads} - lasting:
+            if last[storage] is node:
+                yield storage, -1
+
+
+def _peak(memory: list[tuple[Storage, int]], meshes: Sequence[Mesh]) -> int:
+    peaks = []
+    for rank in meshes[0].local_coords[:_MOST_RANKS] if meshes else [{}]:
+        mine = [(storage, change) for storage, change in memory if storage.ranks.items() <= rank.items()]
+        now = peak = sum(storage.nbytes for storage, _ in mine if storage.external)
+        for storage, change in mine:
+            now += 0 if storage.external else change * storage.nbytes
+            peak = max(peak, now)
+        peaks.append(peak)
+    return max(peaks)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(tracer: Explainer) -> Iterator[None]:
+    """Undo what `.backward()` and an optimizer's step do to objects outside the function."""
+    optimizers: dict[Any, Any] = {}
+
+    def remember(optimizer: Any, *_: Any) -> None:
+        optimizers.setdefault(
+            optimizer, collections.defaultdict(dict, {p: dict(s) for p, s in optimizer.state.items()})
+        )
+
+    try:
+        with register_optimizer_step_pre_hook(remember):
+            yield
+    finally:
+        for optimizer, before in optimizers.items():
+            optimizer.state = before
+        for x, grad in tracer.grads:
+            x.grad = None if grad is None or tracer.owns(grad) else grad
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """What `fn` would do on these tensors or layouts: ops, collectives and peak memory, by source line. Runs nothing.
+
+    >>> mesh = hp.Mesh((4096,), ("x",), backend="abstract")
+    >>> x = hp.Layout(mesh, (4096, 1024), hp.P("x"))
+    >>> report = hp.explain(lambda x: x.sum(0).relu(), x)
+    >>> [(c.kind, c.nbytes) for c in report.collectives], report.fallbacks, report.peak_bytes
+    ([('all_reduce', 8190)], [], 16384)
+
+    Print the result, or show it in a notebook.
+    """
+    tracer = Explainer()
+
+    def stand_in(x: torch.Tensor) -> torch.Tensor:
+        inner = unwrap(x)[0]
+        new = wrap(tracer.twin(inner._value)) if isinstance(inner, ShardedTensor) else tracer.fake(inner)
+        return new.requires_grad_(x.requires_grad)
+
+    given = [leaf if isinstance(leaf, Layout) else layout_or_none(leaf) for leaf in trees.leaves((args, kwargs))]
+    mesh = next((layout.mesh for layout in given if layout), getattr(fn, "mesh", None))
+    tracer.device = mesh.device if isinstance(mesh, Mesh) else tracer.device
+    twins = {id(x): stand_in(x) for x in trees.tensors((args, kwargs))}
+    inputs = tracer.stand_ins(trees.map_tensors(lambda x: twins[id(x)], (args, kwargs)))
+    tracer.given = tracer.places(trees.tensors(inputs))
+    with _leaving_no_trace(tracer), no_cast_cache(), tracer.active(), state.set(allowed=None):
+        out = fn(*inputs[0], **inputs[1])
+    peak = _peak(list(tracer.memory), list(tracer.meshes))
+    del out
+    return Explanation(tracer.log.collectives, tracer.log.fallbacks, list(tracer.ops.values()), peak, tracer.guessed)

@@ -1,0 +1,122 @@
+"""What happens to each torch call in a `shard_map` body, above autograd.
+
+Where a value that is the same on every rank meets one that varies, it is first marked as varying. The transpose
+of that mark is a psum, which is what makes gradients the true ones.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from hp import _torch, trees
+from hp.layout import Mesh
+from hp.ops.factors import key_dims
+from hp.runtime.record import state
+from hp.runtime.tensor import layout_or_none, unwrap
+from hp.transforms.linear import Primitive, enter_replicated, is_manual, variation_of, varying
+
+# They take tensors, but as the things to differentiate, not as operands.
+_AS_THEY_ARE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward, torch.Tensor.register_hook)
+_AUGMENTED = {f"__i{op}__" for op in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}
+
+
+def _is_tracked(x: torch.Tensor) -> bool:
+    return (x.is_floating_point() or x.is_complex()) and (
+        x.requires_grad or _torch.is_wrapped(x) or _torch.in_forward_ad()
+    )
+
+
+class ManualMode(TorchFunctionMode):
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.marked: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (
+            state.manual is None
+            or func in _AS_THEY_ARE
+            or name in ("__get__", "__set__", "requires_grad_")
+            or _torch.is_internal(func)
+        ):
+            return func(*args, **kwargs)
+        if name in ("__getitem__", "__setitem__") and (found := _varying_index(args[0], args[1])):
+            return self._index_by_rank(func, args, *found)
+        writes = name == "__setitem__" or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+        target = args[0] if writes and args and isinstance(args[0], torch.Tensor) else None
+        out = self.call(func, args, kwargs, target)
+        if target is not None and (put_back := vars(_torch.base_of(target)).get("put_back")):
+            put_back(_torch.base_of(target))
+        given = [unwrap(x)[0] for x in trees.tensors((args, kwargs))]
+        return trees.map_tensors(lambda x: self._local(x, given), out) if isinstance(out, torch.Tensor) else out
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: Any, target: torch.Tensor | None = None) -> Any:
+        tensors = trees.tensors((args, kwargs))
+        axes = frozenset().union(*(variation_of(x).varies for x in tensors))
+        if (
+            target is not None
+            and is_manual(target)
+            and _is_tracked(base := _torch.base_of(target))
+            and torch.is_grad_enabled()
+        ):
+            if missing := self.mesh.ordered(axes - variation_of(base).varies):
+                base.copy_(Primitive("vary", self.mesh, missing)(base.clone()))
+        mixes = any(map(layout_or_none, tensors))
+        args, kwargs = trees.map_tensors(
+            lambda x: x if x is target or not mixes else self._marked(x, axes), (args, kwargs)
+        )
+        return func(*args, **kwargs)
+
+    def _marked(self, x: torch.Tensor, axes: frozenset[str]) -> torch.Tensor:
+        outer = not is_manual(x) and (_is_tracked(x) or layout_or_none(x) is not None)
+        if not outer and not (_is_tracked(x) and axes - variation_of(x).varies):
+            return x
+        key = id(x), _torch.version(x), axes, torch.is_grad_enabled(), _torch.functorch_level()
+        if key not in self.marked:  # once, so that all its uses share one psum
+            self.marked[key] = (
+                x,
+                varying(self.mesh, enter_replicated(self.mesh, x) if outer else x, axes if _is_tracked(x) else ()),
+            )
+        return self.marked[key][1]
+
+    def _local(self, x: torch.Tensor, given: list[torch.Tensor]) -> torch.Tensor:
+        """A new plain tensor becomes each rank's own, so that each can write its own values to it."""
+        inner = unwrap(x)[0]
+        if layout_or_none(x) or inner.device != self.mesh.device or inner.layout != torch.strided:
+            return x
+        if any(not layout_or_none(old) and _torch.storage_id(old) == _torch.storage_id(inner) for old in given):
+            return x
+        if x.requires_grad and x.is_leaf:
+            return enter_replicated(self.mesh, x.detach()).requires_grad_()
+        return enter_replicated(self.mesh, x)
+
+    def _index_by_rank(self, func: Any, args: Any, key: list[Any], position: int, dim: int) -> Any:
+        """torch reads a 0-d index with `.item()`. Take each rank's row as a copy, and put it back when written."""
+        x, index = args[0], key[position]
+        with self:
+            index = torch.where(index < 0, index + x.shape[dim], index).long().view(1)
+            row = x.index_select(dim, index)
+
+        def put_back(row: torch.Tensor) -> None:
+            with self:
+                x.index_copy_(dim, index, row)
+
+        vars(row)["put_back"] = put_back
+        with self:
+            return func(row, (*key[:position], 0, *key[position + 1 :]), *args[2:])
+
+
+def _varying_index(x: torch.Tensor, key: Any) -> tuple[list[Any], int, int] | None:
+    parts = list(key) if isinstance(key, tuple) else [key]
+    for position, part in enumerate(parts):
+        if (
+            isinstance(part, torch.Tensor)
+            and not part.ndim
+            and part.dtype in (torch.int32, torch.int64)
+            and is_manual(part)
+        ):
+            return parts, position, key_dims(parts, x.ndim)[position]
+    return None
