@@ -1,0 +1,157 @@
+"""An explanation, as text and as HTML: totals, then the source lines that cost the most."""
+
+import collections
+import dataclasses
+import linecache
+import os
+from collections.abc import Collection, Iterable, Iterator
+from html import escape
+from typing import NamedTuple
+
+from hp.runtime.record import Collective
+from hp.transforms.explain import Explanation, Op
+
+_MOST_LINES = 12
+_MOST_OPS = 4  # for each line
+_MOST_ITEMS = 4  # layouts or collectives, for each op: a `_foreach_` op has hundreds
+
+
+class Row(NamedTuple):
+    depth: int  # 0 for a source line, 1 for an op, 2 for a collective
+    cost: str
+    what: str
+    remark: str = ""
+
+
+@dataclasses.dataclass
+class Repeats:
+    """The runs of one op on one line, with the same layouts."""
+
+    count: int = 0
+    collectives: list[Collective] = dataclasses.field(default_factory=list)
+
+
+def size(nbytes: int) -> str:
+    power = min((len(str(nbytes)) - 1) // 3, 5)
+    return f"{nbytes / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{nbytes} B"
+
+
+def _total(found: Iterable[Collective]) -> int:
+    return sum(c.nbytes for c in found)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _times(count: int) -> str:
+    return f"{count:,} x " * (count > 1)
+
+
+def _listed(items: Collection[object]) -> str:
+    names = [str(item) for item, _ in zip(items, range(_MOST_ITEMS))]
+    return ", ".join(names + [f"and {len(items) - len(names):,} more"] * (len(items) > len(names)))
+
+
+def _summary(report: Explanation) -> Iterator[str]:
+    yield (
+        f"{_counted(len(report.ops), 'op')}, {_counted(len(report.collectives), 'collective')}. The busiest rank "
+        f"receives {size(_total(report.collectives))} and holds {size(report.peak_bytes)} at its peak."
+    )
+    by_axes = collections.defaultdict(list)
+    for c in report.collectives:
+        by_axes[c.axes].append(c)
+    for axes, found in sorted(by_axes.items(), key=lambda item: -_total(item[1])):
+        kinds = collections.Counter(c.kind for c in found)
+        yield f"Over {', '.join(axes)}: {size(_total(found))} in " + ", ".join(f"{n:,} {k}" for k, n in kinds.items())
+    if fallbacks := collections.Counter(report.fallbacks):
+        yield "Fallbacks, which gather their operands: " + ", ".join(_times(n) + op for op, n in fallbacks.items())
+    if report.guessed:
+        yield "The function read numbers from tensors and got made-up ones, so a real run may take another path."
+
+
+def _signature(op: Op) -> str:
+    name = op.name.removeprefix("aten.").removesuffix(".default")
+    results = f" -> {_listed(op.out_layouts)}" * bool(op.out_layouts)
+    return f"{'backward: ' * op.backward}{name}({_listed(op.in_layouts)}){results}"
+
+
+def _by_line(report: Explanation) -> dict[str, dict[str, Repeats]]:
+    lines: dict[str, dict[str, Repeats]] = collections.defaultdict(lambda: collections.defaultdict(Repeats))
+    for op in report.ops:
+        repeats = lines[op.where][_signature(op)]
+        repeats.count += 1
+        repeats.collectives += op.collectives
+    placed = {id(c) for op in report.ops for c in op.collectives}
+    for c in report.collectives:
+        if id(c) not in placed:  # a read by Python, or one that jit made out of several
+            lines[c.where][c.op].collectives.append(c)
+    return lines
+
+
+def _source(where: str) -> tuple[str, str]:
+    """A short name for `file:line`, and the code there."""
+    path, _, number = where.rpartition(":")
+    name = "cell" if "ipykernel_" in path else os.path.basename(path)  # a cell's file is named by a hash
+    code = linecache.getline(path, int(number)).strip()
+    return f"{name}:{number}", code if len(code) <= 100 else code[:97] + "..."
+
+
+def _cost(ops: Iterable[Repeats]) -> int:
+    return sum(_total(repeats.collectives) for repeats in ops)
+
+
+def _op_rows(signature: str, repeats: Repeats) -> Iterator[Row]:
+    yield Row(1, "", _times(repeats.count) + signature)
+    alike = collections.Counter((c.kind, c.axes, c.nbytes, c.why) for c in repeats.collectives)
+    ranked = sorted(((n * key[2], n, key) for key, n in alike.items()), key=lambda item: -item[0])
+    for total, count, (kind, axes, nbytes, why) in ranked[:_MOST_ITEMS]:
+        each = f", {size(nbytes)} each" * (count > 1)
+        yield Row(2, size(total), f"{_times(count)}{kind} over {', '.join(axes)}{each}", why)
+    if rest := ranked[_MOST_ITEMS:]:
+        yield Row(2, size(sum(item[0] for item in rest)), "", f"in {sum(item[1] for item in rest):,} more")
+
+
+def _rows(report: Explanation) -> Iterator[Row]:
+    lines = sorted(_by_line(report).items(), key=lambda line: -_cost(line[1].values()))
+    for where, ops in lines[:_MOST_LINES]:
+        yield Row(0, size(_cost(ops.values())), *_source(where))
+        ranked = sorted(ops.items(), key=lambda op: -_cost([op[1]]))
+        for signature, repeats in ranked[:_MOST_OPS]:
+            yield from _op_rows(signature, repeats)
+        if rest := [repeats for _, repeats in ranked[_MOST_OPS:]]:
+            count, cost = sum(repeats.count or 1 for repeats in rest), _cost(rest)
+            yield Row(1, size(cost) if cost else "", "", f"and {_counted(count, 'more op')}")
+    if hidden := lines[_MOST_LINES:]:
+        cost = sum(_cost(ops.values()) for _, ops in hidden)
+        yield Row(0, size(cost), "", f"on {_counted(len(hidden), 'more line')}; .ops and .collectives list everything")
+
+
+def text(report: Explanation) -> str:
+    out = list(_summary(report))
+    for depth, cost, what, remark in _rows(report):
+        start = f"{cost:>9}  {'  ' * depth}"
+        out += [""] * (depth == 0)
+        if depth == 2 and what:
+            out += [start + what, f"{'':{len(start) + 2}}{remark}"]
+        else:
+            out.append(start + f"{what}  {remark}".strip())
+    return "\n".join(out)
+
+
+def html(report: Explanation) -> str:
+    """Plain tags only, so that it takes the page's theme and survives sites that strip styles."""
+    rows = []
+    for row in _rows(report):
+        cost, what, remark = row.cost.replace(" ", "&nbsp;"), escape(row.what), escape(row.remark)
+        indent = "&emsp;&emsp;" * row.depth
+        if not what:
+            cell = f"{indent}<i>{remark}</i>"
+        elif row.depth == 0:
+            cost, cell = f"<b>{cost}</b>", f"<b>{what}</b>&emsp;<code>{remark}</code>"
+        else:
+            cell = f"{indent}<samp>{what}</samp>" if row.depth == 1 else f"{indent}<b>{what}</b><br>{indent}{remark}"
+        rows.append(
+            f'<tr><td align="right" valign="top">{cost}</td><td align="left" style="text-align:left">{cell}</td></tr>'
+        )
+    return f"<p>{'<br>'.join(map(escape, _summary(report)))}</p><table>{''.join(rows)}</table>"
