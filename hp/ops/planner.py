@@ -46,6 +46,8 @@ def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
     reads = reads or "index_put" in schema.name  # only its rule refuses bad input without data, and before any write
     if not (schema.is_view or forward or own_draws or reads or any(layout and layout.axes for layout in layouts)):
         return Decision(None)
+    if rule is None and op.namespace != "aten" and not schema.is_view:
+        return Decision(None)  # the fallback needs no fake kernel, and a user's op may have none
     if schema.outs and schema.functional:
         meta.check_casts(schema, bound)
         return Decision(Steps(_by_functional), meta.shapes(schema, bound))
@@ -67,7 +69,14 @@ def check(op: Op, bound: Kwargs) -> None:
     """Raise if the op's own rule refuses the call."""
     schema, rule = schema_of(op), table.RULES.get(op)
     if rule and not schema.is_view and (outs := meta.shapes(schema, bound)) is not NotImplemented:
-        _apply(rule, schema, bound, [x.layout if isinstance(x, Operand) else None for x in schema.operands(bound)], outs, ())
+        _apply(
+            rule,
+            schema,
+            bound,
+            [x.layout if isinstance(x, Operand) else None for x in schema.operands(bound)],
+            outs,
+            (),
+        )
 
 
 def _whole(source: Any, out: torch.Tensor) -> Layout:
@@ -90,7 +99,7 @@ def _apply(
         if outs is NotImplemented:
             raise ShardingError("its results' shapes are unknown. Give the op a fake kernel, with `register_fake`.")
         target = writes[0] if writes and schema.written else None
-        how = solve(how, layouts, flat, target)
+        how = solve(how, layouts, flat, target, updated=writes if op.namespace != "aten" else ())
         if target is not None and layouts[target].owners:
             how = _on_owner(how, layouts, target)
     if derived and how is not None:

@@ -41,7 +41,7 @@ class _Problem:
         self.slots = range(len(operands)) if len(rule.ins) == len(operands) else present
         made = [i for i, out in enumerate(outs) if isinstance(out, torch.Tensor)]
         out_slots = range(len(outs)) if len(rule.outs) == len(outs) else made
-        if len(rule.ins) != len(self.slots) or len(rule.outs) != len(out_slots):
+        if len(rule.ins) != len(self.slots) or (len(rule.outs) != len(out_slots) and (outs or rule.outs != ((),))):
             raise ShardingError(
                 f"its rule names {len(rule.ins)} operands and {len(rule.outs)} results, but the op has "
                 f"{len(present)} and {len(made)}. Give Factors a list of names for each."
@@ -62,7 +62,8 @@ class _Problem:
         names = (None,) * tensor.ndim if names is None else names
         if len(names) != tensor.ndim:
             raise ShardingError(
-                f"its rule names the dims {names} for a tensor of shape {tuple(tensor.shape)}. Name each dim."
+                f"its rule names the dims {names} for a tensor of shape {tuple(tensor.shape)}. "
+                'Name each dim, with spaces between, as in "m k, k n -> m n"; hp.dims(x) names any number of them.'
             )
         self.whole.update(name for name in _flat(names) if _flat(names).count(name) > 1)
         for name, size in zip(names, tensor.shape):
@@ -95,9 +96,21 @@ class _Problem:
         return [dim(entry, size) for entry, size in zip(names, tensor.shape)]
 
 
-def solve(rule: Factors, operands: Sequence[Layout | None], outs: Sequence[Any], target: int | None = None) -> Plan:
-    """`outs` are the results without data. `target` is the operand that is written to, if any."""
+def solve(
+    rule: Factors,
+    operands: Sequence[Layout | None],
+    outs: Sequence[Any],
+    target: int | None = None,
+    updated: Sequence[int] = (),
+) -> Plan:
+    """`outs` are the results without data. `target` is the operand that is written to, if any.
+
+    `updated` are written operands that are not among the results. Nothing can be left pending in those.
+    """
     problem = _Problem(rule, operands, outs)
+    named = {name for _, names in problem.ins.values() for name in _flat(names)}
+    for i in updated:
+        problem.whole |= named - set(_flat(problem.ins[i][1]))
     mesh = next(layout.mesh for layout, _ in problem.ins.values())
     through = [problem.slots[i] for i in (range(len(rule.ins)) if rule.through is None else rule.through)]
     if rule.through is None:
@@ -164,9 +177,7 @@ def _passing(
     deciding = [operands[i].pending for i in (through if target is None else [target])]
     unordered = any(out.dtype.is_complex for out, _ in problem.outs.values())
     kinds = [kind for kind in rule.passes if not (unordered and kind in ("max", "min"))]
-    common = {
-        axis: kind for axis, kind in deciding[0] if kind in kinds and all((axis, kind) in p for p in deciding)
-    }
+    common = {axis: kind for axis, kind in deciding[0] if kind in kinds and all((axis, kind) in p for p in deciding)}
     if any(len({kind for _, kind in p}) > 1 and dict(p) != common for p in deciding):
         return {}  # different kinds don't commute
     return common

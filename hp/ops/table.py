@@ -91,10 +91,10 @@ def rule(*ops: Any, any_number: bool = False) -> Callable[[F], F]:
     any_number: the plan depends on a number only through its type and whether it is zero or finite, so one plan
         serves for every learning rate.
     """
+    found = [o for op in ops for name in (op.split() if isinstance(op, str) else [op]) for o in _ops(name)]
 
     def register(fn: F) -> F:
-        names = [name for op in ops for name in (op.split() if isinstance(op, str) else [op])]
-        RULES.update(dict.fromkeys((o for name in names for o in _ops(name)), _as_rule(fn, any_number)))
+        RULES.update(dict.fromkeys(found, _as_rule(fn, any_number)))
         for forget in ON_CHANGE:
             forget()
         return fn

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hp.layout import Layout
 from hp.ops.factors import wrap_dim
+from hp.runtime.boundary import Request, move
 from hp.runtime.record import on_behalf_of, state
 from hp.runtime.tensor import OVERRIDES, ShardedTensor, layout_or_none
 
@@ -69,7 +71,8 @@ def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             return x
         if x.dtype != torch.int64 or x.ndim > 1:
             raise RuntimeError(
-                f"tensor_split expected a 0-d or 1-d tensor of dtype long as its indices, but got {x.dtype} of shape {tuple(x.shape)}"
+                "tensor_split expected a 0-d or 1-d tensor of dtype long as its indices, "
+                f"but got {x.dtype} of shape {tuple(x.shape)}"
             )
         found = x.tolist()
         if state.tracer and x.ndim:  # `infer` made them up. These differ from its other guess in every piece's size.
@@ -142,8 +145,29 @@ def _copying_out(fn: Any, casts: bool) -> Any:
 
 OVERRIDES.update({fn: _copying_out(fn, casts=False) for fn in (torch.matmul, torch.linalg.matmul)})
 OVERRIDES.update({fn: _copying_out(fn, casts=True) for fn in (torch.kron, torch.linalg.matrix_rank)})
+
+
+def _attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """torch turns a mask into floats and saves it, for each layer. Let a rank do that to its own rows only."""
+    rows, now = layout_or_none(query), layout_or_none(attn_mask)
+    if (
+        rows
+        and attn_mask is not None
+        and attn_mask.dtype == torch.bool
+        and attn_mask.ndim == rows.ndim
+        and not (now and now.axes)
+    ):
+        if rows.dims[0].axes and attn_mask.shape[0] == rows.shape[0] > 1:
+            split = Layout.replicated(rows.mesh, attn_mask.shape, torch.bool).with_dim(0, rows.dims[0])
+            attn_mask = move(attn_mask, split, Request("hp.reshard"))
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+
+
 OVERRIDES.update(
     {
+        F.scaled_dot_product_attention: _attention,
         F.one_hot: _one_hot,
         F.pad: _pad,
         F.adaptive_avg_pool1d: _pooling(F.adaptive_avg_pool1d, 1),

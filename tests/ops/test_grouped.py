@@ -1,5 +1,7 @@
 """The grouped matrix product of a mixture of experts."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -39,3 +41,9 @@ def test_float32_experts_of_a_real_size():
     assert_equal(
         torch._grouped_mm(put(a), put(b, "x"), OFFSETS), torch._grouped_mm(a, b, OFFSETS), rtol=1e-4, atol=1e-3
     )
+
+
+def test_the_product_that_transformers_traces_in_its_place():
+    importlib.import_module("transformers.integrations.moe")
+    op = torch.ops.transformers.grouped_mm_fallback
+    assert_matches(op, torch.randn(12, 8), torch.randn(4, 8, 4), OFFSETS, examples=40, fallback=False)

@@ -109,3 +109,39 @@ def test_what_torch_refuses_is_refused(call, error):
     for x in (torch.randn(3, 40), put(torch.randn(3, 40), None, "x")):
         with pytest.raises(error):
             call(x)
+
+
+def test_a_sorts_gradient_is_never_gathered(backend):
+    x = torch.randn(9, 8, requires_grad=True)
+    sharded, weights = put(x, "x"), torch.randn(9, 8)
+    _, log = traffic(sharded.sort(0).values.backward, put(weights, "x"))
+    x.sort(0).values.backward(weights)
+    assert_equal(sharded.grad, x.grad)
+    assert set(kinds(log)) == {"all_to_all"}
+
+
+def test_an_order_statistic_gathers_only_its_results():
+    x = torch.randn(40, 4)
+    found, log = traffic(torch.kthvalue, put(x, "x"), 7, 0)
+    assert_equal(tuple(found), tuple(x.kthvalue(7, 0)))
+    assert [c.kind for c in log.collectives if c.nbytes > 32] == ["all_to_all"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8, torch.uint8])
+def test_the_median_of_a_whole_tensor(dtype):
+    x = torch.randint(-128, 128, (6, 5)).to(dtype)
+    assert_matches(lambda x: (x.median(), x[1:].nanmedian(), (-x.abs()).median()), x, examples=8, fallback=False)
+
+
+@pytest.mark.parametrize("values", [[1, torch.nan, -2, 5], [torch.nan] * 3, [-torch.inf, -torch.inf, torch.inf], []])
+def test_the_median_of_special_values(values):
+    both = lambda x: (x.median(), x.nanmedian())
+    assert_matches(both, torch.tensor(values), examples=8, grad=False, fallback=False)
+
+
+@pytest.mark.parametrize("stage", [lambda fn: fn, hp.jit])
+def test_a_median_moves_only_counts(stage):
+    x = torch.randn(9000)
+    found, log = traffic(stage(lambda x: x.median()), put(x, "x"))
+    assert_equal(found, x.median(), rtol=0, atol=0)
+    assert kinds(log) == ["all_reduce"] * 5 and max(c.nbytes for c in log.collectives) < 4096

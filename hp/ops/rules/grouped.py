@@ -3,15 +3,19 @@
 Where an operand is 2-d, `offs` cuts one of its dims into groups. A rank counts those cuts in its own part of that dim.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from hp._torch import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.meta import STAND_INS
+from hp.ops.schema import results
 from hp.ops.solver import solve
-from hp.ops.table import rule
+from hp.ops.table import family, rule
 
 # By the operands' numbers of dims. `j` is the dim that is cut.
 _FORMS = {
@@ -47,36 +51,54 @@ def _aligned(shard: torch.Tensor, by_column: bool) -> torch.Tensor:
     return shard.new_empty(*shard.shape[:-1], size + -size % step)[..., :size].copy_(shard)
 
 
+def _grouped(form: Factors, operands: list[Any], outs: list[torch.Tensor], like: Layout | None) -> Plan:
+    """`offs` is the third operand. In `form`, it and any absent operand have no names."""
+    plan = solve(Factors(form.ins, form.outs, like=like), operands, outs)
+    layouts = zip([*form.ins, *form.outs], [*plan.in_layouts, *plan.out_layouts])
+    split = {name: dim for names, x in layouts if names for name, dim in zip(names, x.dims)}
+    if len(split["g"]) > 1:  # interleaved experts: a rank's groups must follow one another
+        return _grouped(form, [x and x.without(split["g"].axes) for x in plan.in_layouts], outs, None)
+
+    def product(here: Here, shards: Sequence[Any], offs: torch.Tensor | None) -> list[torch.Tensor]:
+        aligned = [_aligned(x, x.stride(-1) != 1) if names else x for x, names in zip(shards, form.ins)]
+        return results(here.call(*aligned[:2], offs, *aligned[3:]))
+
+    def kernel(here: Here, *shards: Any) -> Any:
+        if not any(math.prod(x.local_shape(here.coords)) for x in here.outs):
+            return [shards[0].new_empty(x.local_shape(here.coords), dtype=x.dtype) for x in here.outs]
+        if (offs := shards[2]) is None:
+            return product(here, shards, None)
+        offs = sum((offs - start).clamp(0, stop - start) for start, stop in split["j"].runs(here.coords) or [(0, 0)])
+        if not split["g"].axes:
+            return product(here, shards, offs)
+        # The first group must start at 0, so the cut dim is rotated until this rank's first group does.
+        low, high = split["g"][0].span(here.coords)
+        first, places = offs[low - 1] if low else 0, torch.arange(split["j"].length(here.coords), device=offs.device)
+        turned, mine = (places + first) % len(places), (places >= first) & (places < offs[high - 1])
+        rotated = [x.index_select(n.index("j"), turned) if "j" in (n or ()) else x for x, n in zip(shards, form.ins)]
+
+        def back(result: torch.Tensor, d: int) -> torch.Tensor:
+            return result.index_select(d, (places - first) % len(places)).where(mine if d else mine[:, None], 0)
+
+        made = product(here, rotated, offs[low:high] - first)
+        return [back(x, names.index("j")) if "j" in names else x for x, names in zip(made, form.outs)]
+
+    return Plan(plan.in_layouts, plan.out_layouts, kernel, skip_empty=True)
+
+
 @rule("_grouped_mm")
 def grouped_mm(a: Layout, b: Layout, offs: Layout | None, *, out: torch.Tensor, like: Layout | None) -> Plan:
     form = Factors(_FORMS[a.ndim, b.ndim])
-    (made,), cut = form.outs, offs is not None
-    plan = solve(Factors([*form.ins, None, None], form.outs, like=like), [a, b, offs, None], [out])
-    split = dict(
-        zip([*form.ins[0], *form.ins[1], *made], [d for x in (*plan.in_layouts[:2], *plan.out_layouts) for d in x.dims])
-    )
-    if len(split["g"]) > 1:  # interleaved experts: a rank's groups must follow one another
-        whole = [x and x.without(split["g"].axes) for x in plan.in_layouts]
-        return grouped_mm(*whole[:3], out=out, like=None)
+    return _grouped(Factors([*form.ins, None, None], form.outs), [a, b, offs, None], [out], like)
 
-    def kernel(here: Here, a: torch.Tensor, b: torch.Tensor, offs: Any, _: None) -> torch.Tensor:
-        if 0 in here.shape:
-            return a.new_empty(here.shape, dtype=out.dtype)
-        product = lambda a, b, offs: here.call(*(_aligned(x, x.stride(-1) != 1) for x in (a, b)), offs)
-        if not cut:
-            return product(a, b, None)
-        offs = sum((offs - start).clamp(0, stop - start) for start, stop in split["j"].runs(here.coords) or [(0, 0)])
-        if not split["g"].axes:
-            return product(a, b, offs)
-        # The first group must start at 0, so the cut dim is rotated until this rank's first group does.
-        low, high = split["g"][0].span(here.coords)
-        first, places = offs[low - 1] if low else 0, torch.arange(split["j"].length(here.coords), device=a.device)
-        turned = (places + first) % len(places)
-        a, b = (x.index_select(n.index("j"), turned) if "j" in n else x for x, n in zip((a, b), form.ins))
-        result = product(a, b, offs[low:high] - first)
-        if "j" not in made:
-            return result
-        d, mine = made.index("j"), (places >= first) & (places < offs[high - 1])
-        return result.index_select(d, (places - first) % len(places)).where(mine if d else mine[:, None], 0)
 
-    return Plan(plan.in_layouts, plan.out_layouts, kernel, skip_empty=True)
+# What transformers calls in its place while it is being traced.
+_TRACED = {
+    "transformers::grouped_mm_fallback": Factors(["j k", "g k n", None], ["j n"]),
+    "transformers::grouped_mm_fallback_backward": Factors(["j k", "g k n", None, "j n"], ["j k", "g k n"]),
+}
+
+
+@family(lambda op: op.name() in _TRACED)
+def traced_grouped_mm(*, op: Op, operands: list[Any], out: Any) -> Plan:
+    return _grouped(_TRACED[op.name()], operands, results(out), None)

@@ -43,6 +43,12 @@ def pointwise(*, operands: list[Any], out: Any) -> Factors:
     return elementwise(operands, out)
 
 
+@rule("prims::add prims::sub prims::mul prims::div")
+def primitive(*, operands: list[Any], out: Any) -> Factors:
+    """torch runs these on the meta device, to size the result of arithmetic with a tangent that is zero."""
+    return elementwise(operands, out)
+
+
 @rule("add.Tensor sub.Tensor rsub.Tensor neg", any_number=True)
 def add(*, operands: list[Any], out: Any, alpha: Any = 1) -> Factors:
     return elementwise(operands, out, passes="sum" if _finite(alpha) else (), through=range(len(operands)))

@@ -67,3 +67,9 @@ def allclose(a: Layout, b: Layout, rtol: float, atol: float, equal_nan: bool) ->
 @rule("is_same_size")
 def is_same_size(a: Layout, b: Layout) -> Steps:
     return Steps(lambda *_: a.shape == b.shape)
+
+
+@rule("_has_same_storage_numel")
+def has_same_storage_numel(a: Layout, b: Layout) -> Steps:
+    """Forward-mode autograd asks this before it uses a tangent as it is. For a view's tangent it insists on yes."""
+    return Steps(lambda *_: a.shape == b.shape)

@@ -11,6 +11,7 @@ from hp.layout import Layout
 from hp.ops.factors import ANY, Factors, Here, Kernel, Plan, Run, Steps, wrap_dim
 from hp.ops.locate import from_front, locate, only, with_spare
 from hp.ops.rules.lookup import is_partial, leading_part, table_dims
+from hp.ops.rules.sort import with_whole
 from hp.ops.schema import schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -70,11 +71,21 @@ def scatter(x: Layout, dim: int, index: Layout, *, op: Op, operands: list[Any], 
             corner.copy_(run.call(corner, index, *(leading_part(s, index.shape) for s in src)))
         return target
 
+    def on_rows(run: Run, target: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        moved = [run.move(t, rows.replace(dtype=t.dtype)) for t in (target, *others)]
+        if schema.written:
+            return target.copy_(run.call(moved[0].clone(), *moved[1:]))
+        return run.move(run.call(*moved), x.reduced)
+
     d, names = wrap_dim(dim, x.ndim), table_dims(x)
     if not index.numel or is_partial(x, index, d) or (src and is_partial(src, index)):
         return Steps(on_corner)
     way = "sum" if "add" in schema.name else bound.get("reduce", "set")
     how = {"set": "set", "add": "add", "sum": "add"}.get(way) if src and bound.get("include_self", True) else None
+    # Indices as large as the target, as in a sort's backward: rather than gather them, let another dim take the axes.
+    if x.ndim and index.shape == x.shape and set(x.dims[d].axes) & set(index.dims[d].axes):
+        if set((rows := with_whole(x, d)).split_axes) == set(x.split_axes):
+            return Steps(on_rows)
     picks = ["picks" if i == d else names[i] for i in range(index.ndim)]
     ins = [names, *(picks if other.ndim == index.ndim else None for other in operands[1:])]
     return writing(op, operands, ins, _kernel(op, d, how == "add"), how)

@@ -204,11 +204,6 @@ def aminmax(x: Layout, dim: int | None = None, keepdim: bool = False) -> Steps:
     return Steps(lambda run, x: (x.amin(over, keepdim), x.amax(over, keepdim)))
 
 
-@rule("median.dim nanmedian.dim mode kthvalue")
-def order_statistic(x: Layout, *, dim: int, keepdim: bool) -> Factors:
-    return reduction(x, reduced_dims(x, dim), keepdim, 2, whole=dims(x)[dim])
-
-
 @rule("trace")
 def trace(x: Layout) -> Factors:
     def kernel(here: Here, shard: Tensor) -> Tensor:
