@@ -1,0 +1,138 @@
+"""The `.metadata` file of torch.distributed.checkpoint.
+
+hp's is torch's pickle, then a manifest in JSON, then a footer. torch stops reading where the pickle ends, and hp reads
+only the manifest, so one rename commits both, and hp's own checkpoints don't depend on torch's classes.
+"""
+
+import ast
+import io
+import json
+import pickle
+import re
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hp import _torch
+from hp.checkpoint import paths
+from hp.checkpoint.stored import VERSION, Chunk, Span, StoredTensor, check_version, damaged, inside, reading
+from hp.errors import ShardingError
+
+METADATA = ".metadata"
+OURS = re.compile(r"hp-[0-9a-f]{32}-\d+\.(distcp|tmp)")
+MAGIC = b"hp-ckpt\n"
+FOOTER = struct.Struct("<QI")  # the manifest's length and the version; then a CRC-32 of all before it, and MAGIC
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+def encode(manifest: dict[str, Any]) -> bytes:
+    text = json.dumps(manifest, separators=(",", ":")).encode()
+    body = pickle.dumps(_for_torch(manifest)) + text + FOOTER.pack(len(text), VERSION)
+    return body + zlib.crc32(body).to_bytes(4, "little") + MAGIC
+
+
+def _for_torch(manifest: dict[str, Any]) -> Any:
+    from torch.distributed.checkpoint import metadata as md
+
+    leaves: dict[str, Any] = {}
+    routes, storage, kinds = {}, {}, {}
+    for node in manifest["nodes"]:
+        keys = ast.literal_eval(node["path"])
+        kinds[keys] = node["kind"]
+        if node["kind"] in paths.CONTAINERS:
+            continue
+        name = paths.dotted(keys)
+        while name in leaves:  # {"a.b": x, "a": {"b": y}}, which torch itself refuses
+            name += "'"
+        route = [key if i and kinds[keys[:i]] in ("list", "tuple") else str(key) for i, key in enumerate(keys)]
+        routes[name], chunks = tuple(route or [name]), []
+        for i, (start, shape, file, offset, length, _) in enumerate(node["chunks"]):
+            index = md.MetadataIndex(name) if node["kind"] == "data" else md.MetadataIndex(name, start, i)
+            storage[index] = _torch.storage_info(file, offset, length)
+            chunks.append(md.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
+        if node["kind"] == "data":
+            leaves[name] = md.BytesStorageMetadata()
+        else:
+            properties = md.TensorProperties(DTYPES[node["dtype"]])
+            leaves[name] = md.TensorStorageMetadata(properties, torch.Size(node["shape"]), chunks)
+    return md.Metadata(leaves, routes, storage, md.StorageMeta(), "1.0.0")
+
+
+def read(folder: Path) -> Any:
+    """The checkpoint's tree, with nothing read of its leaves."""
+    file = folder / METADATA
+    with reading(file):
+        data = file.read_bytes()
+        return paths.nest(_ours(file, data) if data.endswith(MAGIC) else _torchs(file, data))
+
+
+def _ours(file: Path, data: bytes) -> dict[paths.Keys, Any]:
+    end = len(data) - len(MAGIC) - 4
+    if zlib.crc32(data[:end]).to_bytes(4, "little") != data[end : end + 4]:
+        raise damaged(file, "is altered: it fails its checksum")
+    end -= FOOTER.size
+    length, version = FOOTER.unpack_from(data, end)
+    check_version(file, version)
+    manifest = json.loads(data[end - length : end])
+    files = {name: inside(file.parent, name) for name in manifest["files"]}
+    nodes = {}
+    for node in manifest["nodes"]:
+        chunks = tuple(
+            Chunk(tuple(start), tuple(shape), Span(files[name], offset, length, checksum, manifest["files"][name]))
+            for start, shape, name, offset, length, checksum in node.get("chunks", ())
+        )
+        item = chunks[0].span if node["kind"] == "data" else node["kind"]
+        if node["kind"] == "tensor":
+            item = StoredTensor(file, tuple(node["shape"]), DTYPES[node["dtype"]], chunks)
+        nodes[ast.literal_eval(node["path"])] = item
+    return nodes
+
+
+class _Inert:
+    """Stands in for a class that a pickle names. It keeps its state, and does nothing."""
+
+    state: Any = None
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        full = f"{module}.{name}"
+        if full in DTYPES or full == "torch.Size":
+            return DTYPES.get(full, tuple)
+        if full.startswith(("torch.distributed.checkpoint.", "pathlib.", "torch.serialization._get_layout")):
+            return type(name, (_Inert,), {})
+        raise pickle.UnpicklingError(f"it asks for {full}, and hp runs no code from a checkpoint")
+
+
+def _torchs(file: Path, data: bytes) -> dict[paths.Keys, Any]:
+    metadata = _Unpickler(io.BytesIO(data)).load().state
+    spans = {}
+    for index, info in metadata["storage_data"].items():
+        name = info.state["relative_path"]
+        if OURS.fullmatch(name):
+            raise damaged(file, "is cut short or altered: hp wrote it, but its footer is gone")
+        if used := info.state.get("transform_descriptors"):
+            raise ShardingError(f"{file} uses the extensions {used}, which hp can't read. Save it without them.")
+        span = Span(inside(file.parent, name), info.state["offset"], info.state["length"])
+        spans[index.state["fqn"], index.state.get("offset")] = span
+    nodes: dict[paths.Keys, Any] = {(): "dict"}
+    for name, leaf in metadata["state_dict_metadata"].items():
+        keys = tuple((metadata.get("planner_data") or {}).get(name, [name]))
+        for i, key in enumerate(keys):
+            nodes.setdefault(keys[:i], "list" if isinstance(key, int) else "dict")
+        if type(leaf).__name__ == "BytesStorageMetadata":
+            nodes[keys] = spans[name, None]
+        else:
+            places = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in leaf.state["chunks"]]
+            chunks = tuple(Chunk(start, shape, spans[name, start]) for start, shape in places if 0 not in shape)
+            nodes[keys] = StoredTensor(file, leaf.state["size"], leaf.state["properties"].state[0], chunks)
+    return nodes

@@ -1,0 +1,136 @@
+"""safetensors files: the length of a JSON header, the header, and each tensor's elements in row-major order."""
+
+import ctypes
+import itertools
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from hp.checkpoint.stored import (
+    CHUNK_BYTES,
+    VERSION,
+    Chunk,
+    Span,
+    StoredTensor,
+    check_version,
+    damaged,
+    inside,
+    reading,
+)
+from hp.errors import ShardingError
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def _slabs(shape: tuple[int, ...], width: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...], int]]:
+    """The start, shape and bytes of boxes that follow one another in the file."""
+    if 0 in shape:
+        return
+    steps = [max(1, CHUNK_BYTES // (math.prod(shape[d + 1 :]) * width)) for d in range(len(shape))]
+    for start in itertools.product(*(range(0, size, step) for size, step in zip(shape, steps))):
+        sizes = tuple(min(step, size - at) for at, size, step in zip(start, shape, steps))
+        yield start, sizes, math.prod(sizes) * width
+
+
+def read(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a file, or of a Hugging Face folder, by name."""
+    if not path.is_dir():
+        return _read_file(path)
+    if (path / WEIGHTS).exists():
+        return _read_file(path / WEIGHTS)
+    if (path / INDEX).exists():
+        with reading(path / INDEX):
+            homes = json.loads((path / INDEX).read_bytes())["weight_map"]
+            files = {file: _read_file(inside(path, file)) for file in dict.fromkeys(homes.values())}
+            return {name: files[file][name] for name, file in homes.items()}
+    tensors: dict[str, StoredTensor] = {}
+    for file in sorted(path.glob("*.safetensors")):
+        for name, tensor in _read_file(file).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise ShardingError(f"{name!r} is in both {tensors[name].index} and {file}. Give the path of one.")
+    return tensors
+
+
+def _fingerprint(entries: dict[str, Any], ties: dict[str, str]) -> int:
+    return zlib.crc32(json.dumps([entries, ties], sort_keys=True).encode())
+
+
+def _read_file(file: Path) -> dict[str, StoredTensor]:
+    with reading(file):
+        base = 8 + int.from_bytes(Span(file, 0, 8).read(), "little")
+        entries = json.loads(Span(file, 8, base - 8).read())
+        ours = json.loads((entries.pop("__metadata__", None) or {}).get("hp", "{}"))
+        check_version(file, ours.get("version", 0))
+        if ours and ours["header"] != _fingerprint(entries, ours["ties"]):
+            raise damaged(file, "is altered: its header fails its checksum")
+        size = base + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        Span(file, 0, 0, file_size=size).read()
+        tensors = {}
+        for name, entry in entries.items():
+            if entry["dtype"] not in DTYPES:
+                raise ShardingError(f"{file} stores {name!r} as {entry['dtype']}. hp reads {', '.join(DTYPES)}.")
+            shape, dtype, (at, end) = tuple(entry["shape"]), DTYPES[entry["dtype"]], entry["data_offsets"]
+            if at < 0 or math.prod(shape) * dtype.itemsize != end - at:
+                raise damaged(file, f"is altered: the bytes of {name!r} don't fit its shape")
+            chunks = []
+            for i, (start, sizes, length) in enumerate(_slabs(shape, dtype.itemsize)):
+                checksum = int(ours["checksums"][name][i], 16) if ours else None
+                chunks.append(Chunk(start, sizes, Span(file, base + at, length, checksum, size)))
+                at += length
+            tensors[name] = StoredTensor(file, shape, dtype, tuple(chunks), raw=True)
+        return tensors | {name: tensors[first] for name, first in ours.get("ties", {}).items()}
+
+
+class Writer:
+    """Takes whole tensors one at a time, in the order of `tensors`. `ties` maps further names to those."""
+
+    def __init__(self, stream: BinaryIO, tensors: dict[str, torch.Tensor], ties: dict[str, str]) -> None:
+        self.stream, self.ties = stream, ties
+        self.entries: dict[str, Any] = {}
+        self.checksums: dict[str, list[str]] = {}  # of one width, so that the header's length is known from the start
+        end = 0
+        for name, x in tensors.items():
+            start, end = end, end + x.numel() * x.dtype.itemsize
+            self.entries[name] = {"dtype": CODES[x.dtype], "shape": list(x.shape), "data_offsets": [start, end]}
+            self.checksums[name] = ["0" * 8 for _ in _slabs(x.shape, x.dtype.itemsize)]
+        self._write_header()
+
+    def _write_header(self) -> None:
+        header = _fingerprint(self.entries, self.ties)
+        ours = {"version": VERSION, "header": header, "ties": self.ties, "checksums": self.checksums}
+        text = json.dumps({"__metadata__": {"format": "pt", "hp": json.dumps(ours)}} | self.entries).encode()
+        text += b" " * (-len(text) % 8)
+        self.stream.seek(0)
+        self.stream.write(len(text).to_bytes(8, "little") + text)
+
+    def add(self, name: str, whole: torch.Tensor) -> None:
+        flat = torch.empty(whole.shape, dtype=whole.dtype, device="cpu").copy_(whole)
+        address = flat.data_ptr()
+        for i, (_, _, length) in enumerate(_slabs(flat.shape, flat.dtype.itemsize)):
+            data = (ctypes.c_char * length).from_address(address)
+            self.checksums[name][i] = f"{zlib.crc32(data):08x}"
+            self.stream.write(data)
+            address += length
+
+    def finish(self) -> None:
+        self._write_header()
+        self.stream.flush()
+        os.fsync(self.stream.fileno())
