@@ -40,7 +40,7 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     if isinstance(node, Mapping) and not isinstance(
         node, dict
     ):  # its entries sit in an attribute, which must not be shared
-        for name, inner in getattr(node, "__dict__", {}).items():
+        for name, inner in getattr(new, "__dict__", {}).items():
             if isinstance(inner, dict | list):
                 vars(new)[name] = copy.copy(inner)
     for key, item in items.items():

@@ -22,6 +22,14 @@ def locate(dim: Dim, coords: Coords, index: torch.Tensor, spare: int = 0) -> tup
     return torch.where(mine, local, index.masked_fill(valid, spare)), mine
 
 
+def positions(dim: Dim, coords: Coords, device: torch.device) -> torch.Tensor:
+    """The indices that a rank holds."""
+    index = torch.arange(*dim[0].span(coords), device=device)
+    for factor in dim[1:]:
+        index = (index[:, None] * factor.size + torch.arange(*factor.span(coords), device=device)).flatten()
+    return index
+
+
 def from_front(index: torch.Tensor, size: int) -> torch.Tensor:
     """Indices that may count from the end, counted from the front. Raises torch's IndexError, before any write."""
     zeros = index.new_zeros(()).expand(size)[index]  # added below, so that a traced program keeps the check

@@ -64,6 +64,8 @@ def distribute(tree: Any, mesh: Mesh, specs: Any, *, src: int | None = None) -> 
     """
     check_mesh(mesh)
     check_src(mesh, src)
+    if isinstance(tree, torch.nn.Module):
+        raise ShardingError(f"distribute takes tensors, not a {type(tree).__name__}. Use hp.distribute_module.")
     if mesh.backend == "distributed":
         agree.on_tensors(mesh, plain_tensors(tree, "tree"), contents=src is None)
     return place(tree, mesh, specs, "tree", Request("hp.distribute", src=src))

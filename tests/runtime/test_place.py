@@ -1,3 +1,4 @@
+import collections
 import copy
 import pickle
 
@@ -113,3 +114,14 @@ def test_the_default_dtype_is_part_of_a_plan():
         assert_equal(x / 2, torch.arange(4) / 2)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_distribute_leaves_the_dicts_behind_a_mapping_alone():
+    inner = {"w": torch.ones(4)}
+    placed = hp.distribute(collections.ChainMap(inner), hp.Mesh((2,), ("x",)), hp.P("x"))
+    assert (type(placed["w"]), type(inner["w"])) == (hp.ShardedTensor, torch.Tensor)
+
+
+def test_distribute_points_a_module_to_distribute_module():
+    with pytest.raises(hp.ShardingError, match="distribute_module"):
+        hp.distribute(torch.nn.Linear(2, 2), hp.Mesh((2,), ("x",)), hp.P("x"))

@@ -11,7 +11,7 @@ from hp import _torch
 from hp._torch import Op
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Factors, Here, Plan
-from hp.ops.rules.statistics import positions
+from hp.ops.locate import positions
 from hp.ops.schema import Kwargs, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule

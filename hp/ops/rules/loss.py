@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from hp._torch import Op
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Factors, Here, Plan, Run, Steps, dims
+from hp.ops.locate import locate
 from hp.ops.rules.pointwise import elementwise
-from hp.ops.rules.statistics import check_floating, crosses, dense_call, located, widened
+from hp.ops.rules.statistics import check_floating, crosses, dense_call, widened
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -33,9 +34,7 @@ def _class_names(x: Layout, target: Layout) -> tuple[list[Any], list[Any]]:
 def _own_classes(target: Tensor, classes: Dim, coords: Coords, ignore_index: int) -> Tensor:
     """The target for one rank's classes. One that is out of range stays so, for torch's kernel to refuse."""
     target = target.long()
-    local, mine = located(target, classes, coords)
-    skipped = (target == ignore_index) | (~mine & (target >= 0) & (target < classes.size))
-    return local.where(mine, target).masked_fill(skipped, _ELSEWHERE)
+    return locate(classes, coords, target, _ELSEWHERE)[0].masked_fill(target == ignore_index, _ELSEWHERE)
 
 
 @rule("nll_loss_forward nll_loss2d_forward")

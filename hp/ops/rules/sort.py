@@ -8,6 +8,7 @@ import torch
 from hp._torch import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
+from hp.ops.locate import positions
 from hp.ops.rules.reduce import reduced_dims, reduction
 from hp.ops.schema import schema_of
 from hp.ops.solver import solve
@@ -123,8 +124,7 @@ def topk(x: Layout, k: int, dim: int, largest: bool) -> Factors | Steps:
 
     def offer(here: Here, shard: torch.Tensor) -> Any:
         chosen = _best(shard, here.shape[d], d, largest)
-        spans = split.runs(here.coords) or [(0, 0)]
-        return shard.gather(d, chosen), torch.cat([torch.arange(*span, device=shard.device) for span in spans])[chosen]
+        return shard.gather(d, chosen), positions(split, here.coords, shard.device)[chosen]
 
     def choose(here: Here, values: torch.Tensor, indices: torch.Tensor) -> Any:
         indices, order = indices.sort(d)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from hp._torch import Op
-from hp.layout import Coords, Dim, Layout
+from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims
+from hp.ops.locate import locate, positions
 from hp.ops.rules.reduce import reduced_dims, reduction
 from hp.ops.schema import results, schema_of
 from hp.ops.table import decompose, rule
@@ -38,24 +39,6 @@ def dense_call(here: Here, *shards: Any, **changes: Any) -> Any:
 def check_floating(op: Op, x: Layout) -> None:
     if not x.dtype.is_floating_point:  # the meta kernels let this through
         raise NotImplementedError(f'"{schema_of(op).name}" not implemented for {x.dtype}')
-
-
-def positions(dim: Dim, coords: Coords, device: torch.device) -> Tensor:
-    """The indices that a rank holds."""
-    index = torch.arange(*dim[0].span(coords), device=device)
-    for factor in dim[1:]:
-        index = (index[:, None] * factor.size + torch.arange(*factor.span(coords), device=device)).flatten()
-    return index
-
-
-def located(index: Tensor, dim: Dim, coords: Coords) -> tuple[Tensor, Tensor]:
-    """Where in a rank's shard each index is, and whether it is there at all."""
-    local, mine, inner = torch.zeros_like(index), (index >= 0) & (index < dim.size), dim.size
-    for factor in dim if dim.size else ():
-        (start, stop), inner = factor.span(coords), inner // factor.size
-        digit = index // inner % factor.size if len(dim) > 1 else index
-        local, mine = local * (stop - start) + (digit - start), mine & (digit >= start) & (digit < stop)
-    return local, mine
 
 
 def summary(x: Layout, over: list[int], kind: str, dtype: torch.dtype) -> Layout:
@@ -208,7 +191,7 @@ def aminmax(x: Layout, dim: int | None = None, keepdim: bool = False) -> Steps:
 def trace(x: Layout) -> Factors:
     def kernel(here: Here, shard: Tensor) -> Tensor:
         rows, columns = here.ins[0].dims
-        column, mine = located(positions(rows, here.coords, shard.device), columns, here.coords)
+        column, mine = locate(columns, here.coords, positions(rows, here.coords, shard.device))
         return shard.gather(1, (column * mine)[:, None])[:, 0].masked_fill(~mine, 0).sum()
 
     if x.dtype == torch.bool and x.mesh.device.type == "cpu":
