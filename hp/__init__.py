@@ -2,6 +2,7 @@
 
 from hp import ops
 from hp.checkpoint import load, save
+from hp.display.show import show
 from hp.errors import ShardingError
 from hp.layout import Factored, Interleaved, Layout, Mesh, P, Ragged
 from hp.models.dtensor import from_dtensor, to_dtensor
@@ -77,5 +78,6 @@ __all__ = [
     "rule",
     "save",
     "shard",
+    "show",
     "specs_by_name",
 ]

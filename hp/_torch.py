@@ -45,6 +45,7 @@ is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 unwrap_once = _C._functorch.get_unwrapped
 is_batched = _C._functorch.is_batchedtensor
 batch_dim = _C._functorch.maybe_get_bdim
+PRINT_OPTIONS, print_options = torch._tensor_str.PRINT_OPTS, torch._tensor_str.printoptions
 
 
 def schema(op: Op) -> Any:

@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterable, Iterator
 from html import escape
 from typing import NamedTuple
 
+from hp.display.words import counted, size
 from hp.runtime.record import Collective
 from hp.transforms.explain import Explanation, Op
 
-_MOST_LINES = 12
-_MOST_OPS = 4  # for each line
+_MOST_LINES = 8
+_MOST_OPS = 4  # for each line; of a long program, only those that communicate
 _MOST_ITEMS = 4  # layouts or collectives, for each op: a `_foreach_` op has hundreds
 
 
@@ -31,17 +32,8 @@ class Repeats:
     collectives: list[Collective] = dataclasses.field(default_factory=list)
 
 
-def size(nbytes: int) -> str:
-    power = min((len(str(nbytes)) - 1) // 3, 5)
-    return f"{nbytes / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{nbytes} B"
-
-
 def _total(found: Iterable[Collective]) -> int:
     return sum(c.nbytes for c in found)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _times(count: int) -> str:
@@ -55,7 +47,7 @@ def _listed(items: Collection[object]) -> str:
 
 def _summary(report: Explanation) -> Iterator[str]:
     yield (
-        f"{_counted(len(report.ops), 'op')}, {_counted(len(report.collectives), 'collective')}. The busiest rank "
+        f"{counted(len(report.ops), 'op')}, {counted(len(report.collectives), 'collective')}. The busiest rank "
         f"receives {size(_total(report.collectives))} and holds {size(report.peak_bytes)} at its peak."
     )
     by_axes = collections.defaultdict(list)
@@ -117,14 +109,16 @@ def _rows(report: Explanation) -> Iterator[Row]:
     for where, ops in lines[:_MOST_LINES]:
         yield Row(0, size(_cost(ops.values())), *_source(where))
         ranked = sorted(ops.items(), key=lambda op: -_cost([op[1]]))
-        for signature, repeats in ranked[:_MOST_OPS]:
+        loud = sum(bool(repeats.collectives) for repeats in ops.values())
+        shown = min(_MOST_OPS, max(loud, 1)) if len(lines) > _MOST_LINES else _MOST_OPS
+        for signature, repeats in ranked[:shown]:
             yield from _op_rows(signature, repeats)
-        if rest := [repeats for _, repeats in ranked[_MOST_OPS:]]:
+        if rest := [repeats for _, repeats in ranked[shown:]]:
             count, cost = sum(repeats.count or 1 for repeats in rest), _cost(rest)
-            yield Row(1, size(cost) if cost else "", "", f"and {_counted(count, 'more op')}")
+            yield Row(1, size(cost) if cost else "", "", f"and {counted(count, 'more op')}")
     if hidden := lines[_MOST_LINES:]:
         cost = sum(_cost(ops.values()) for _, ops in hidden)
-        yield Row(0, size(cost), "", f"on {_counted(len(hidden), 'more line')}; .ops and .collectives list everything")
+        yield Row(0, size(cost), "", f"on {counted(len(hidden), 'more line')}; .ops and .collectives list everything")
 
 
 def text(report: Explanation) -> str:

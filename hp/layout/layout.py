@@ -149,6 +149,11 @@ class Layout(Frozen):
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout.of, (self.mesh, self.dims, self.dtype, self.pending, self.owners)
 
+    def _repr_html_(self) -> str:
+        from hp.display import show
+
+        return show.html(self)
+
     def __repr__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
         name = next((short + name.removeprefix(long) for long, short in _SHORT if name.startswith(long)), name)

@@ -91,6 +91,11 @@ class Mesh(Frozen):
         )
         return f"Mesh({self.shape}, {self.axis_names}, {', '.join(options)})"
 
+    def _repr_html_(self) -> str:
+        from hp.display import show
+
+        return show.html(self)
+
     @property
     def size(self) -> int:
         return len(self.ranks)

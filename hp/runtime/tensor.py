@@ -84,9 +84,14 @@ class ShardedTensor(torch.Tensor):
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        from hp.display import text
+        from hp.display import contents
 
-        return text.tensor_repr(self)
+        return contents.tensor_repr(self)
+
+    def _repr_html_(self) -> str:
+        from hp.display import show
+
+        return show.html(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
         if not self.is_leaf:
