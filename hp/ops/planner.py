@@ -25,13 +25,8 @@ class Decision(NamedTuple):
 
 def rule_for(op: Op) -> table.Rule | None:
     """The op's own rule, or that of the functional op that it is a form of."""
-    functional = schema_of(op).functional
-    return (
-        table.RULES.get(op)
-        or (functional and table.RULES.get(functional))
-        or table.lookup(op)
-        or (functional and table.lookup(functional))
-    )
+    functional = schema_of(op).functional or op
+    return table.RULES.get(op) or table.RULES.get(functional) or table.lookup(op) or table.lookup(functional)
 
 
 def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
@@ -53,7 +48,7 @@ def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
         return Decision(Steps(_by_functional), meta.shapes(schema, bound))
     outs = meta.shapes(schema, bound)
     try:
-        how = rule and _apply(rule, schema, bound, layouts, outs, forward)
+        how = _apply(rule, schema, bound, layouts, outs, forward) if rule else None
     except ShardingError as error:
         raise ShardingError(f"{op} on {', '.join(str(l) for l in layouts if l)}: {error}") from None
     if how is None and schema.is_view:  # a view of a whole copy, which aliasing keeps in step
@@ -91,7 +86,7 @@ def _apply(
     visible = schema.with_operands(bound, seen)
     writes, flat = schema.writes(bound), results(outs) if schema.returned else []
     like = next((l for l in forward for out in flat if isinstance(out, torch.Tensor) and out.shape == l.shape), None)
-    op = schema.functional if derived else schema.op
+    op = schema.functional if derived and schema.functional else schema.op
     how = rule(visible, {"op": op, "out": outs, "like": like, "operands": seen, "bound": visible})
     if isinstance(how, Factors):
         if outs is NotImplemented and op.namespace == "aten":

@@ -66,7 +66,8 @@ def _grouped(form: Factors, operands: list[Any], outs: list[torch.Tensor], like:
     def kernel(here: Here, *shards: Any) -> Any:
         if not any(math.prod(x.local_shape(here.coords)) for x in here.outs):
             return [shards[0].new_empty(x.local_shape(here.coords), dtype=x.dtype) for x in here.outs]
-        if (offs := shards[2]) is None:
+        offs: Any = shards[2]
+        if offs is None:
             return product(here, shards, None)
         offs = sum((offs - start).clamp(0, stop - start) for start, stop in split["j"].runs(here.coords) or [(0, 0)])
         if not split["g"].axes:
