@@ -11,6 +11,13 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
+# Every op in torch's OpInfo database; `make test` runs a slice.
+sweep: $(READY)
+	$(BIN)/python -m tests.ops.sweep $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -12,16 +12,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from hp import _torch, trees
 from hp.errors import user_line
 from hp.layout import Layout, Mesh
+from hp.layout.moves import Hop
+from hp.runtime.backends.distributed import buffer_bytes
 from hp.runtime.record import Collective, state
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, wrap
 from hp.transforms import passes
 from hp.transforms.effects import JitTracer
 from hp.transforms.infer import Guesser
-from hp.transforms.program import Exchange, Program, Step, Storage
+from hp.transforms.program import Exchange, Node, Program, Step, Storage
 from hp.transforms.staged import no_cast_cache, shards_of
 from hp.transforms.trace import Tracer
 
 _MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
+Event = tuple[Storage, int]  # an allocation (+1) or a release (-1)
 
 
 @dataclasses.dataclass
@@ -81,8 +84,10 @@ class Explainer(Guesser, JitTracer):
             )
             self.heard = len(self.log.collectives)
 
-    def collective(self, *args: Any) -> Any:
-        return (JitTracer if self.jitted else Tracer).collective(self, *args)
+    def collective(self, hop: Hop, *args: Any) -> Any:
+        shards = (JitTracer if self.jitted else Tracer).collective(self, hop, *args)
+        self.memory += [] if self.jitted else [(buffer := Storage(buffer_bytes(hop)), 1), (buffer, -1)]
+        return shards
 
     def inline(self, run: Callable[[], Any]) -> Any:
         """A jitted function's collectives and memory are those of its program."""
@@ -94,33 +99,7 @@ class Explainer(Guesser, JitTracer):
             out = run()
         finally:
             self.jitted = False
-        made, nodes = trees.tensors(out), self.nodes[start:]
-        born = {storage for storage, change in self.memory[events:] if change > 0 and not storage.external}
-        inputs = list(dict.fromkeys(var for node in nodes for var in node.reads if var.storage not in born))
-        alive = born - {
-            storage for storage, change in self.memory[events:] if change < 0
-        }  # results, and what autograd saved
-        outputs = [self.var(shard) for shard in shards_of([self.adopted(x) for x in made])]
-        outputs += (
-            list(
-                {
-                    var.storage: var
-                    for node in nodes
-                    for var in node.outs
-                    if var.storage in alive - {v.storage for v in outputs}
-                }.values()
-            )
-            if any(x.requires_grad for x in made)
-            else []
-        )
-        wanted = self.places(made) + [place for step in self.steps[:first_step] for place in step.writes] + self.given
-        program = passes.for_replay(
-            passes.optimise(
-                Program(inputs, nodes, outputs),
-                self.steps,
-                wanted + self.places([x for x, _ in self.captured.values()]),
-            )
-        )
+        program = self._program(trees.tensors(out), first_step, self.nodes[start:], self.memory[events:])
         self.log.collectives[heard:] = program.collectives
         self.heard = len(self.log.collectives)
         by_entry = {id(entry): op for step, op in self.ops.items() if step >= first_step for entry in op.collectives}
@@ -129,27 +108,50 @@ class Explainer(Guesser, JitTracer):
         for node in program.nodes:
             if isinstance(node.target, Exchange) and (op := by_entry.get(id(node.target.first or node.target.entry))):
                 op.collectives.append(node.target.entry)
-        kept = [event for event in self.memory[events:] if event[0] not in born]
-        returned = [(storage, -1) for storage in {var.storage for var in program.outputs} & born]
-        self.memory[events:] = [*kept, *_lifetimes(program), *returned, *((storage, 1) for storage in alive)]
         return out
 
+    def _program(self, made: list[torch.Tensor], first_step: int, nodes: list[Node], events: list[Event]) -> Program:
+        """The program of `nodes`. Its use of memory takes the place of `events`, the last ones."""
+        born = {storage for storage, change in events if change > 0 and not storage.external}
+        inputs = list(dict.fromkeys(var for node in nodes for var in node.reads if var.storage not in born))
+        outputs = {var.storage: var for var in map(self.var, shards_of(made))}
+        if any(x.requires_grad for x in made):  # what is still held is saved for backward
+            held = born - {storage for storage, change in events if change < 0}
+            outputs = {var.storage: var for node in nodes for var in node.outs if var.storage in held} | outputs
+        wanted = self.places([*made, *(x for x, _ in self.captured.values())]) + self.given
+        wanted += [place for step in self.steps[:first_step] for place in step.writes]
+        program = passes.for_replay(passes.optimise(Program(inputs, nodes, list(outputs.values())), self.steps, wanted))
+        copies: dict[Storage, Storage] = {}
+        replayed = [(copies.setdefault(s, dataclasses.replace(s)), change) for s, change in _lifetimes(program)]
+        handed = [(copies[s], -1) for s in {var.storage for var in program.outputs} & copies.keys()]
+        kept = [event for event in events if event[0] not in born] + [(s, 1) for s in born & outputs.keys()]
+        self.memory[len(self.memory) - len(events) :] = replayed + handed + kept
+        for storage in born - outputs.keys():
+            storage.nbytes = 0  # a release that is still to come has been counted
+        return program
 
-def _lifetimes(program: Program) -> Iterator[tuple[Storage, int]]:
+
+def _lifetimes(program: Program) -> Iterator[Event]:
     """A replay frees each value at its last use."""
     last = {var.storage: node for node in program.nodes for var in node.outs + node.reads}
     held = {var.storage for var in program.inputs}
+    buffers: dict[Any, Storage] = {}
     lasting = held | {var.storage for var in program.outputs}
     for node in program.nodes:
         for storage in {var.storage for var in node.outs} - held:
             held.add(storage)
             yield storage, 1
+        if isinstance(node.target, Exchange):
+            buffers[node.out] = Storage(sum(map(buffer_bytes, node.target.hops)))
+            yield buffers[node.out], 1
+        elif node.reads and node.reads[0] in buffers:  # the wait for it
+            yield buffers.pop(node.reads[0]), -1
         for storage in {var.storage for var in node.outs + node.reads} - lasting:
             if last[storage] is node:
                 yield storage, -1
 
 
-def _peak(memory: list[tuple[Storage, int]], meshes: Sequence[Mesh]) -> int:
+def _peak(memory: list[Event], meshes: Sequence[Mesh]) -> int:
     peaks = []
     for rank in meshes[0].local_coords[:_MOST_RANKS] if meshes else [{}]:
         mine = [(storage, change) for storage, change in memory if storage.ranks.items() <= rank.items()]

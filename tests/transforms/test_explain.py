@@ -1,24 +1,22 @@
-import weakref
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import hp
+from benchmarks.harness import Memory
 from hp import P
 from tests.helpers import line, put
 from tests.models.test_training import both, llama, mesh, tokens
-from tests.transforms.test_shard import MEGATRON, loss, weights
+from tests.transforms.test_shard import MEGATRON, STAGES, loss, weights
 
 
 def facts(report):
     return [(c.kind, c.axes, c.nbytes, c.op) for c in report.collectives]
 
 
-@pytest.mark.parametrize("stage", [lambda fn: fn, hp.jit])
+@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("specs", [(MEGATRON, P()), (P(), P("x")), (P("x"), P("x"))])
 def test_its_collectives_are_those_that_a_run_records(backend, stage, specs):
-    step = stage(hp.shard(line(), specs, (specs[0], P()))(torch.func.grad_and_value(loss)))
+    step = STAGES[stage](hp.shard(line(), specs, (specs[0], P()))(torch.func.grad_and_value(loss)))
     args = hp.distribute((weights(), torch.randn(6, 8)), line(), specs)
     with hp.record() as log:
         reports = hp.explain(step, *args), hp.explain(step, *hp.layout_of(args))
@@ -52,27 +50,7 @@ def test_a_training_step_is_explained_and_nothing_changes():
     assert any(op.backward and "modeling_llama.py" in op.where for op in report.ops)
 
 
-class Live(TorchDispatchMode):
-    """The peak of the bytes that real kernels have allocated and that are still held."""
-
-    now = peak = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if hp.ShardedTensor in types:
-            return NotImplemented
-        old = {t.untyped_storage()._cdata for t in hp.trees.tensors((args, kwargs))}
-        out = op(*args, **kwargs or {})
-        for memory in [t.untyped_storage() for t in hp.trees.tensors(out) if t.untyped_storage()._cdata not in old]:
-            self.now += memory.nbytes()
-            weakref.finalize(memory, self.free, memory.nbytes())
-        self.peak = max(self.peak, self.now)
-        return out
-
-    def free(self, size):
-        self.now -= size
-
-
-@pytest.mark.parametrize("stage", ["eager", "jit"])
+@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("specs", [(P("x"), P("x")), (P(None, "x"), P()), (P(), P("x"))])
 def test_peak_bytes_is_near_a_measured_run(gloo, stage, specs):
     def deep(weights, x):
@@ -80,14 +58,14 @@ def test_peak_bytes_is_near_a_measured_run(gloo, stage, specs):
             x = (x @ w).tanh()
         return x.square().mean()
 
-    step = hp.shard(line(), specs, specs[0])(torch.func.grad(deep))
-    step = hp.jit(step) if stage == "jit" else step
+    step = STAGES[stage](hp.shard(line(), specs, specs[0])(torch.func.grad(deep)))
     args = hp.distribute(([torch.randn(256, 256) for _ in range(8)], torch.randn(1024, 256)), line(), specs)
     step(*args)
-    with Live() as live:
+    with Memory() as live:
         step(*args)
     measured = live.peak + sum(hp.local_shards(x)[0].nbytes for x in hp.trees.tensors(args))
-    assert hp.explain(step, *args).peak_bytes == pytest.approx(measured, rel=0.15)
+    told = hp.explain(step, *args).peak_bytes
+    assert told == pytest.approx(measured, rel=0.15), (told, measured)
 
 
 def test_a_simulated_mesh_reports_one_rank():

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hp.errors import ShardingError, user_line
-from hp.layout import Coords, Mesh
+from hp.layout import Coords, Mesh, boxes
 from hp.layout.moves import Hop
 from hp.runtime.backends.base import Backend, arrivals, assemble, transfers
 from hp.runtime.pieces import Shards, combine, take
@@ -42,7 +42,14 @@ def _start_job(device: torch.device) -> None:
     atexit.register(_end_job)
 
 
+@functools.cache
+def _group(world: Any, rows: tuple[tuple[int, ...], ...], timeout: datetime.timedelta) -> Any:
+    """This rank's row. Meshes that have the same rows share it."""
+    return dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout=timeout)[0]
+
+
 def _end_job() -> None:
+    _group.cache_clear()
     _backends.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -57,7 +64,13 @@ def backend(mesh: Mesh) -> "Distributed":
         if mesh.device.type == "cuda":
             torch.cuda.set_device(mesh.device)
         if not dist.is_initialized():
-            _start_job(mesh.device)
+            try:
+                _start_job(mesh.device)
+            except dist.DistError as error:
+                raise ShardingError(
+                    f"the job's processes didn't all reach their first collective ({user_line()}) within HP_TIMEOUT. "
+                    f"Look for another rank's error. torch said: {error}"
+                ) from None
         found = _backends[mesh] = Distributed(mesh)
     return found
 
@@ -85,6 +98,22 @@ def _is_tiled(hop: Hop) -> bool:
     return in_order and len(rows) == 1 and parts.even and parts == rows.subdivided(mesh, mesh.ordered(hop.axes))
 
 
+@functools.lru_cache(maxsize=512)
+def _is_even_gather(hop: Hop) -> bool:
+    changed = [(a, b) for a, b in zip(hop.source.dims, hop.target.dims) if a != b]
+    joined = all(a.even and b == a.without(hop.axes) and not boxes.crossed(b, a) for a, b in changed)
+    return joined and all(dim.even for dim in hop.source.dims)
+
+
+def buffer_bytes(hop: Hop) -> int:
+    """About how much a rank needs during a collective, besides its source and target shards."""
+    if hop.kind == "all_reduce" or (
+        _is_tiled(hop) and (hop.kind == "all_gather" or hop.source.mesh.device.type == "cuda")
+    ):
+        return 0
+    return hop.target.shard_bytes if hop.kind == "all_gather" and _is_even_gather(hop) else 2 * hop.nbytes
+
+
 class Distributed(Backend):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh)
@@ -101,29 +130,35 @@ class Distributed(Backend):
         return sorted(self.rank(around | coords) for coords in self.mesh.coords(axes))
 
     def group(self, axes: Sequence[str]) -> Any:
-        """Made at first use. Every rank reaches a collective together, as `new_group` requires."""
+        """Made at first use. Every rank reaches a collective together, as `new_group` requires.
+
+        Never the default group: whoever started that chose its timeout, and may be using it meanwhile.
+        """
         key, mesh = frozenset(axes), self.mesh
         if key not in self.groups:
-            if mesh.count(axes) == mesh.size:
-                self.groups[key] = self.world
-            else:
-                others = mesh.coords([axis for axis in mesh.axis_names if axis not in key])
-                rows = [self.members(axes, coords) for coords in others]
-                self.groups[key] = dist.new_subgroups_by_enumeration(rows, timeout=self.timeout)[0]
+            others = mesh.coords([axis for axis in mesh.axis_names if axis not in key])
+            rows = tuple(sorted(tuple(self.members(axes, coords)) for coords in others))
+            try:
+                self.groups[key] = _group(self.world, rows, self.timeout)
+            except RuntimeError as error:
+                raise self.gave_up(f"its first collective over {tuple(axes)}", "", error) from None
         return self.groups[key]
 
     def wait(self, work: Any, what: Any, on_host: bool = True, label: str = "") -> None:
         try:
             work.wait(self.timeout) if on_host else work.wait()  # on a GPU, NCCL's watchdog keeps the time
         except RuntimeError as error:
-            what = f"the {what.kind} over {what.axes}" if isinstance(what, Hop) else what
-            label = label or f"{state.op or 'hp'} ({user_line()})"
-            raise ShardingError(
-                f"rank {dist.get_rank()} gave up on {what} for {label}: "
-                f"another rank has died, or didn't reach it within HP_TIMEOUT={self.timeout.total_seconds():g} s. "
-                "Look for that rank's error, and run with HP_CHECK=1 to find ranks that take different paths. "
-                f"torch said: {error}"
+            raise self.gave_up(
+                f"the {what.kind} over {what.axes}" if isinstance(what, Hop) else what, label, error
             ) from None
+
+    def gave_up(self, what: str, label: str, error: Exception) -> ShardingError:
+        label = label or f"{state.op or 'hp'} ({user_line()})"
+        return ShardingError(
+            f"rank {self.rank(self.coords)} gave up on {what} for {label}: another rank has died, or didn't reach it "
+            f"within HP_TIMEOUT={self.timeout.total_seconds():g} s. Look for that rank's error, and run with "
+            f"HP_CHECK=1 to find ranks that take different paths. torch said: {error}"
+        )
 
     def start(self, hop: Hop, shards: Shards, spare: bool = False) -> Callable[[], Shards]:
         wait = self.start_all([hop], [shards], spare, "")
@@ -139,6 +174,8 @@ class Distributed(Backend):
             work, finish = self._all_reduce(hop, shard, spare)
         elif shard.dtype in SUMMABLE and _is_tiled(hop) and (hop.kind == "all_gather" or shard.is_cuda):
             work, finish = self._tiled(hop, shard)
+        elif hop.kind == "all_gather" and _is_even_gather(hop):
+            work, finish = self._gather(hop, shard)
         else:
             work, finish = self._exchange(hop, shard)
         on_host = not shard.is_cuda
@@ -175,6 +212,15 @@ class Distributed(Backend):
         new, group = shard.new_empty(arrivals(hop)[0][0]), self.group(hop.axes)
         start = dist.all_gather_into_tensor if hop.kind == "all_gather" else dist.reduce_scatter_tensor
         return start(new.view(-1), shard.contiguous().view(-1), group=group, async_op=True), lambda: new
+
+    def _gather(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
+        """Every rank sends its whole shard to all, so one copy of it will do."""
+        (shape, came), ranks = arrivals(hop)[0], self.members(hop.axes, self.coords)
+        buffer = shard.new_empty(len(ranks), *shard.shape)
+        work = dist.all_gather_into_tensor(_bytes(buffer), _bytes(shard), group=self.group(hop.axes), async_op=True)
+        return work, lambda: assemble(
+            hop, shape, came, [buffer[ranks.index(self.rank(peer))] for peer, _ in came], shard
+        )
 
     def _exchange(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         (shape, came), me = arrivals(hop)[0], self.coords

@@ -1,0 +1,47 @@
+"""Run the benchmarks: all of them, or those named."""
+
+import argparse
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from benchmarks import blocks, harness, small, training
+
+EAGER = ["hand", "DTensor", "hp eager", "hp jit"]
+ALL = [*EAGER, "hand compiled", "DTensor compiled", "hp compiled"]
+# By name: the number of ranks, whether they are real processes, and what each runs.
+SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
+    "ops": (2, True, lambda: small.ops(15)),
+    "moves": (2, True, lambda: small.moves(40)),
+    "small": (2, True, lambda: blocks.run("small", ALL, 40, "cpu", True)),
+    "small-alone": (2, False, lambda: blocks.run("small", ALL, 60, "cpu", False)),
+    "medium": (2, True, lambda: blocks.run("medium", EAGER, 20, "cpu", True)),
+    "medium-alone": (2, False, lambda: blocks.run("medium", EAGER, 20, "cpu", False)),
+    "simulated": (4, False, lambda: blocks.run("medium", ["plain", "hp simulated"], 15, "cpu", False)),
+    "llama": (2, True, lambda: training.tensor_parallel(15)),
+    "fsdp": (4, True, lambda: training.data_parallel(5)),
+    "long": (2, True, lambda: training.long_run(1000)),
+    "gpu": (8, False, lambda: blocks.run("8b", ALL, 20, "cuda", False)),
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all but gpu")
+parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+options = parser.parse_args()
+if unknown := set(options.suites) - SUITES.keys():
+    parser.error(f"there is no suite {', '.join(sorted(unknown))}")
+for name in options.suites or [name for name in SUITES if name != "gpu"]:
+    ranks, real, suite = SUITES[name]
+    if options.worker:
+        warnings.simplefilter("ignore")
+        harness.start(None if real else ranks)
+        suite()
+        dist.destroy_process_group()
+    else:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if real else []
+        command = [sys.executable, *launcher, "-m", "benchmarks", "--worker", name]
+        subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})

@@ -1,0 +1,85 @@
+"""Timing and memory. Contenders take turns, so that they share the machine's moods, and each must be right."""
+
+import statistics
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hp
+from hp import trees
+
+Call = Callable[[], Any]
+
+
+def start(fake: int | None) -> None:
+    """Join torchrun's job, or be rank 0 of `fake` ranks whose collectives move nothing."""
+    torch.set_num_threads(1)
+    if fake:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=0, world_size=fake, store=FakeStore())
+    else:
+        dist.init_process_group("gloo")
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def whole(tree: Any) -> list[torch.Tensor]:
+    return [(x.full_tensor() if isinstance(x, DTensor) else hp.gather(x)).detach() for x in trees.tensors(tree)]
+
+
+def race(title: str, calls: Mapping[str, Call], rounds: int, want: Any = None, repeat: int = 1, **close: Any) -> None:
+    """Print each contender's median time, its ratio to the first's, and its first call's time."""
+    first, times = {}, {name: list[float]() for name in calls}
+    sync = torch.cuda.synchronize if torch.cuda.is_initialized() else int
+    for name, call in calls.items():
+        began = time.perf_counter()
+        got = call()
+        first[name] = time.perf_counter() - began
+        if want is not None:
+            expected = want(name) if callable(want) else want
+            torch.testing.assert_close(whole(got), whole(expected), **{"rtol": 1e-3, "atol": 1e-4} | close)
+        call(), call()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            began = time.perf_counter()
+            for _ in range(repeat):
+                call()
+            sync()
+            times[name].append((time.perf_counter() - began) / repeat)
+    medians = {name: statistics.median(found) for name, found in times.items()}
+    say(f"\n{title}")
+    for name, median in medians.items():
+        say(
+            f"  {name:20} {median * 1e3:10.3f} ms {median / next(iter(medians.values())):7.2f}x   first call {first[name]:6.2f} s"
+        )
+
+
+class Memory(TorchDispatchMode):
+    """The bytes that kernels have allocated inside the block and that are still held, and their peak."""
+
+    now = peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind in (hp.ShardedTensor, DTensor) for kind in types):
+            return NotImplemented
+        old = {id(x.untyped_storage()) for x in trees.tensors((args, kwargs))}
+        out = op(*args, **kwargs or {})
+        for memory in [x.untyped_storage() for x in trees.tensors(out) if type(x) is torch.Tensor and not x.is_meta]:
+            if id(memory) not in old:
+                self.change(memory.nbytes())
+                weakref.finalize(memory, self.change, -memory.nbytes())
+        return out
+
+    def change(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)

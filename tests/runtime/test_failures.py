@@ -1,0 +1,90 @@
+"""Ranks that disagree, die or stall. Every rank must get an error, not a hang or a wrong number."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hp
+from hp import P, ShardingError
+from tests.helpers import line, put
+from tests.pool import free_port, job_env
+
+
+def rank():
+    return line().local_coords[0]["x"]
+
+
+def test_plain_tensors_that_differ_are_refused_everywhere(gloo):
+    odd = rank() == 2
+    with pytest.raises(ShardingError, match=r"tree\['b'\] differs.*rank 2.*src=0"):
+        hp.distribute({"a": torch.ones(2), "b": torch.tensor([1.0, 2.0]).roll(int(odd))}, line(), P())
+    with pytest.raises(ShardingError, match=r"shape \(4,\).*shape \(5,\)"):
+        hp.distribute(torch.ones(4 + odd), line(), P("x"), src=0)
+    with pytest.raises(ShardingError, match="weight differs"):
+        torch.manual_seed(rank())
+        hp.distribute_module(torch.nn.Linear(2, 2), line(), {})
+    for stage in (lambda fn: fn, hp.jit):
+        for transform in (hp.shard, hp.shard_map):
+            with pytest.raises(ShardingError, match=r"args\[0\] differs"):
+                stage(transform(line(), P("x"), P("x"))(torch.sin))(torch.full((4,), float(odd)))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (0, 2, 1, 3)])
+def test_generators_that_differ_are_refused_at_the_first_draw(gloo, order):
+    x = put(torch.ones(8), "x", mesh=hp.Mesh((4,), ("x",), ranks=order))
+    torch.manual_seed(rank() == 3)
+    with pytest.raises(ShardingError, match="generator's state.*rank 3.*manual_seed"):
+        (F.dropout if order[1] == 1 else hp.jit(F.dropout))(x)
+
+
+def test_hp_check_looks_on_every_call(gloo):
+    fn, x = hp.shard(line(), P("x"), None)(torch.sin), put(torch.ones(8, 4), "x")
+    fn(torch.ones(4)), F.dropout(x)
+    staged = hp.jit(torch.sum)
+    with mock.patch.dict(os.environ, HP_CHECK="1"):
+        with pytest.raises(ShardingError, match=r"args\[0\] differs"):
+            fn(torch.full((4,), float(rank())))
+        for total in (torch.sum, staged):
+            with pytest.raises(ShardingError, match="next collective differs.*all_gather.*rank 1.*all_reduce"):
+                total(x) if rank() else hp.gather(x)
+        torch.rand(rank())
+        with pytest.raises(ShardingError, match="generator"):
+            F.dropout(x)
+
+
+SCRIPT = """
+import os, signal, time, torch, hp
+mesh = hp.Mesh((2,), ("x",))
+x = hp.distribute(torch.ones(4), mesh, hp.P("x"))
+index = hp.distribute(torch.tensor([0, 9]), mesh, hp.P("x"))
+os.environ["HP_TIMEOUT"] = "3"
+x = hp.distribute(torch.ones(4), hp.Mesh((2,), ("y",)), hp.P("y"))
+if not mesh.is_main:
+    {fault}
+print(x.sum().item())
+"""
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "time.sleep(600)", "torch.ones(3)[index]"])
+def test_a_rank_that_dies_stalls_or_raises_ends_the_job(tmp_path, fault):
+    (script := tmp_path / "job.py").write_text(textwrap.dedent(SCRIPT).format(fault=fault))
+    port = free_port()
+    start = lambda r: subprocess.Popen(
+        [sys.executable, script], env=os.environ | job_env(r, 2, port), stderr=subprocess.PIPE, text=True
+    )
+    main, other = start(0), start(1)
+    try:
+        message = main.communicate(timeout=120)[1]
+    finally:
+        main.kill(), other.kill(), other.wait()
+    assert main.returncode == 1
+    assert (
+        "ShardingError: rank 0 gave up on the all_reduce over ('y',) for aten.sum.default" in message
+        and "job.py:10" in message
+    )
