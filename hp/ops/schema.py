@@ -12,7 +12,7 @@ from hp._torch import Op, Packet
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
-_ENUMS = {
+_ENUMS: dict[str, list[Any]] = {
     "layout": [torch.strided],
     "memory_format": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
     "dtype": [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double],

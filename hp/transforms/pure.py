@@ -24,6 +24,7 @@ from hp.transforms.infer import infer
 _SPELLINGS = {
     "input": ["self"],
     "axis": ["dim"],
+    "other": ["scalar", "scalars"],
     "shape": ["size"],
     "sizes": ["size", "split_sizes"],
     "split_sizes": ["split_size"],
@@ -63,7 +64,7 @@ def _setitem(x: torch.Tensor, *tensors: torch.Tensor, key: Any, value: Any = Non
 def _one_hot(indices: torch.Tensor, *values: Any, **static: Any) -> torch.Tensor:
     free = [name for name in ("on_value", "off_value") if name not in static]
     if any(x is not None for x in values[len(free) :]):
-        raise TypeError("one_hot takes the layouts of the indices, and at most of one on_value and one off_value.")
+        raise TypeError("one_hot takes the layouts of the indices, and at most one on_value and one off_value.")
     return one_hot(indices, **{name: x for name, x in zip(free, values) if x is not None}, **static)
 
 

@@ -149,6 +149,7 @@ def test_tensor_split_takes_sharded_indices():
         ("dropout", [X], {"p": 0.5, "training": True}, X),
         ("mse_loss", [X, X], {"reduction": "none"}, X),
         ("cross_entropy", [f32((8, 5), "dp"), i64((8,), "dp")], {"reduction": "none"}, f32((8,), "dp")),
+        ("_foreach_mul", [X], {"other": 2}, X),
         ("long", [X], {}, i64(X.shape, *X.spec)),
     ],
 )

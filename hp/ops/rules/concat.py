@@ -17,7 +17,8 @@ def stack(tensors: Sequence[Layout], dim: int) -> Factors:
     if mismatched := [(i, t) for i, t in enumerate(tensors) if t.shape != first.shape]:
         i, other = mismatched[0]
         raise RuntimeError(
-            f"stack expects each tensor to be equal size, but got {list(first.shape)} at entry 0 and {list(other.shape)} at entry {i}"
+            f"stack expects each tensor to be equal size, but got {list(first.shape)} at entry 0 "
+            f"and {list(other.shape)} at entry {i}"
         )
     d, names = wrap_dim(dim, first.ndim + 1), dims(first)
     return Factors([names] * len(tensors), [[*names[:d], None, *names[d:]]], passes=ANY, skip_empty=False)
@@ -34,9 +35,9 @@ def _joined(pieces: Sequence[Dim], spans: Sequence[range]) -> Dim:
         return Dim.flatten([Dim.whole(total // largest.size), largest])
     if all(len(piece) == 1 and piece.axes == largest.axes for piece, _ in split):
         sizes = [sum(column) for column in zip(*(piece[0].sizes for piece, _ in split))]
-        for i, (piece, span) in enumerate(zip(pieces, spans)):
+        for piece, span in zip(pieces, spans):
             if not piece.axes:  # a whole piece goes to the last rank that has anything before it
-                before = [rank for p, _ in split if _.stop <= span.start for rank, n in enumerate(p[0].sizes) if n]
+                before = [rank for p, at in split if at.stop <= span.start for rank, n in enumerate(p[0].sizes) if n]
                 sizes[max(before, default=0)] += len(span)
         candidate = Dim([largest[0].with_sizes(sizes)])
         if all(candidate.sliced(span) == piece for piece, span in split):

@@ -14,7 +14,9 @@ def checked_one_hot(indices: torch.Tensor, num_classes: int) -> torch.Tensor:
 
 
 checked_one_hot.register_fake(lambda indices, num_classes: indices.new_empty(*indices.shape, num_classes))
-checked_one_hot.register_vmap(lambda _, in_dims, indices, num_classes: (checked_one_hot(indices, num_classes), in_dims[0]))
+checked_one_hot.register_vmap(
+    lambda _, in_dims, indices, num_classes: (checked_one_hot(indices, num_classes), in_dims[0])
+)
 
 
 @rule(checked_one_hot)
