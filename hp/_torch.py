@@ -30,6 +30,7 @@ NO_META = (UnsupportedOperatorException, NotImplementedError)
 
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 set_data = _C.TensorBase.data.__set__
+tolist = _C.TensorBase.tolist
 get_data = _C.TensorBase.data.__get__
 set_conj, set_neg = _C._set_conj, _C._set_neg
 no_torch_function_at_all = _C.DisableTorchFunction
@@ -205,21 +206,35 @@ def is_internal(func: Any) -> bool:
 
 
 @contextlib.contextmanager
-def around_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Call `wrapper(apply, *args)` for each autograd.Function that is applied. No mode sees those."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-    base.apply = classmethod(lambda cls, *args, **kwargs: wrapper(super(base, cls).apply, *args, **kwargs))
+def attribute(cls: type, name: str, value: Any) -> Iterator[None]:
+    """Give a class an attribute for a while, in front of the one that it inherits."""
+    if name in vars(cls):  # an enclosing block has done so
+        yield
+        return
+    setattr(cls, name, value)
     try:
         yield
     finally:
-        del base.apply
+        delattr(cls, name)
 
 
-def storage_info(file: str, offset: int, length: int) -> Any:
-    """Where torch.distributed.checkpoint finds a record."""
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
+def around_functions(wrapper: Callable[..., Any]) -> Any:
+    """Call `wrapper(apply, *args)` for each autograd.Function that is applied in a block. No mode sees those."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    return attribute(
+        base, "apply", classmethod(lambda cls, *args, **kwargs: wrapper(super(base, cls).apply, *args, **kwargs))
+    )
 
-    return _StorageInfo(file, offset, length)
+
+_SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
+_aten = torch.library.Library("aten", "IMPL")
+can_set_data = functools.partial(run_composite, _SHALLOW_COPY)
+
+
+def guard_set_data(test: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Have `x.data = new` ask `test` whether the two are compatible."""
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        _aten.impl(_SHALLOW_COPY, test, key)
 
 
 def can_swap(tensor: torch.Tensor) -> bool:

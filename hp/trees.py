@@ -13,12 +13,14 @@ import torch
 
 from hp.errors import ShardingError
 
+_LEAVES = (torch.Tensor, torch.Size, type(None), int, float, str)
+
 
 def children(node: Any) -> Mapping[Any, Any] | None:
     """A container's children by key, or None for a leaf."""
-    if isinstance(node, torch.Tensor | torch.Size):
+    if isinstance(node, _LEAVES):
         return None
-    if isinstance(node, list | tuple):
+    if isinstance(node, (list, tuple)):
         return dict(enumerate(node))
     if isinstance(node, Mapping):
         return node

@@ -133,6 +133,7 @@ class OnWhole:
         simple = len(direct) == len(self.present) and not self.written and not any(layout.axes for layout in layouts)
         self.positions = direct if simple else None
         self.run = _torch.fast(schema.op)
+        self.known: Operand | None = None  # its last result, which the next is likely to be like
 
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         if self.positions is not None:
@@ -142,7 +143,17 @@ class OnWhole:
                     break
                 local[position] = value.shards[0]
             else:
-                return self.wrapped(self.run(*local, **kwargs))
+                result = self.run(*local, **kwargs)
+                if self.known and result.stride() == self.known.stride and result.shape == self.known.layout.shape:
+                    return wrap(Value(self.known, (result,)))
+                result = self.wrapped(result)
+                if (
+                    type(result) is ShardedTensor
+                    and not result._value.layout.dtype.is_complex
+                    and self.schema.op.namespace == "aten"
+                ):
+                    self.known = result._value.operand
+                return result
         schema = self.schema
         if self.split:
             note_fallback(schema.op, self.layouts)

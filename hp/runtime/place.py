@@ -1,5 +1,6 @@
 """Into, between and out of layouts."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -30,7 +31,18 @@ def check_src(mesh: Mesh, src: int | None) -> None:
 
 
 def layout_for(x: torch.Tensor, mesh: Mesh, spec: Any) -> Layout:
-    return Layout(mesh, x.shape, spec.spec if isinstance(spec, Layout) else spec, x.dtype)
+    spec = spec.spec if isinstance(spec, Layout) else spec
+    if (
+        isinstance(x, ShardedTensor)
+        and (now := x._value.layout).spec is spec
+        and now.mesh is mesh
+        and not now.is_manual
+    ):
+        return now.fetched
+    return (_remembered if isinstance(spec, P) else Layout)(mesh, x.shape, spec, x.dtype)
+
+
+_remembered = functools.lru_cache(maxsize=4096)(Layout)
 
 
 def plain_tensors(tree: Any, path: str) -> list[tuple[str, torch.Tensor]]:

@@ -21,7 +21,6 @@ from hp.transforms.watch import Watch
 
 _Tensor: Any = torch.Tensor
 _BACKWARD = (_Tensor.backward, torch.autograd.backward)
-_READS = (_Tensor.tolist, _Tensor.numpy)
 _NEAR = 32  # steps within which a move is used again, rather than made again
 
 
@@ -40,7 +39,7 @@ class _Calls(TorchFunctionMode):
             raise _dropped(
                 "calls .backward()", "Use torch.func.grad inside, or call .backward() outside, on the result."
             )
-        if func in _READS and not isinstance(args[0], ShardedTensor):
+        if name in ("tolist", "numpy") and not isinstance(args[0], ShardedTensor):
             if tracer.is_outer(args[0]) or getattr(args[0], "constant", None) is None:
                 raise tracer.needs_data("reads a tensor's values")
         if name in ("__get__", "__set__") and (field := getattr(func.__self__, "__name__", "")) in ("grad", "data"):

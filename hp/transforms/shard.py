@@ -10,7 +10,7 @@ from hp import _torch, trees
 from hp.errors import ShardingError
 from hp.layout import Mesh
 from hp.layout.layout import check_spec
-from hp.runtime import agree, record
+from hp.runtime import agree, overrides, record
 from hp.runtime.boundary import Request, keep_gradient_layout, move
 from hp.runtime.place import check_mesh, place, plain_tensors
 from hp.runtime.record import state
@@ -88,7 +88,7 @@ def shard(
                     moved.append((old, new, _writes(new)))
             limit = state.allowed if not strict else allowed if state.allowed is None else allowed & set(state.allowed)
             # Under torch.func, the backward of a write through a view would otherwise go through as_strided.
-            with state.set(inside=True, mesh=mesh, allowed=limit), _torch.replay_views(True):
+            with state.set(inside=True, mesh=mesh, allowed=limit), _torch.replay_views(True), overrides.in_torch_func():
                 out = fn(*inner, **kwargs)
                 for old, new, writes in moved:
                     if _writes(new) != writes:

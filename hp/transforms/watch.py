@@ -1,5 +1,6 @@
 """The Python state that a traced function can see, so that a change to it means a new trace."""
 
+import dis
 import functools
 import itertools
 import operator
@@ -40,7 +41,9 @@ def _contents(cell: Any) -> list[Any]:
 
 
 def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+    """The globals that it uses. `co_names` has attributes too, and `out.loss` says nothing of a global `loss`."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    return own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 class Watch:

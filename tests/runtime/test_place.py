@@ -125,3 +125,18 @@ def test_distribute_leaves_the_dicts_behind_a_mapping_alone():
 def test_distribute_points_a_module_to_distribute_module():
     with pytest.raises(hp.ShardingError, match="distribute_module"):
         hp.distribute(torch.nn.Linear(2, 2), hp.Mesh((2,), ("x",)), hp.P("x"))
+
+
+def test_what_needs_raw_memory_is_refused_and_does_not_crash():
+    x, plain = put(torch.ones(8), "x"), torch.nn.Parameter(torch.zeros(8))
+    with pytest.raises(ShardingError, match="hp.gather"):
+        torch.from_dlpack(x)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        plain.data = x
+    plain.data = torch.ones(2)
+    assert plain.tolist() == [1.0, 1.0]
+
+
+def test_tolist_works_inside_torch_func():
+    grad = hp.shard(line(), P("x"), P())(torch.func.grad(lambda x: x.sum() * x.tolist()[3]))
+    assert grad(torch.arange(4.0)).tolist() == [3.0] * 4

@@ -232,3 +232,12 @@ def test_the_program_prints_and_inductor_runs_its_collectives(backend):
     got, log = traffic(staged, x, w)
     assert_equal(got, fn(x, w))
     assert kinds(log) == ["all_reduce"] * 2 and "aten.mm" in str(staged.program(x, w))
+
+
+def test_an_attribute_named_like_a_changing_global_is_no_reason_to_trace():
+    scope = {}
+    exec("fn = lambda x: x.sin()", scope)
+    fn, calls = counted(scope["fn"])
+    for scope["sin"] in range(3):
+        fn(put(torch.ones(4), "x"))
+    assert len(calls) == 1

@@ -11,6 +11,21 @@ from hp.transforms.program import Exchange, Program
 _WARM_UPS, _MOST_CAPTURES = 2, 8
 
 
+def can_capture(program: Program) -> bool:
+    """A graph replays GPU work alone, and its results are copied out of it, which would undo any aliasing."""
+    for node in program.nodes:
+        if isinstance(node.target, Exchange):
+            if node.target.hops[0].source.mesh.backend == "distributed" and dist.get_backend() == "gloo":
+                return False
+        elif node.target.namespace != "aten" or any(isinstance(arg, torch.Tensor) for arg in node.args):
+            return False  # a custom op may do anything on the host, and a constant is copied from there
+        if any(var.device.type != "cuda" for var in node.reads + node.outs):
+            return False
+    homes = [var.storage for var in program.outputs]
+    aliased = len(set(homes)) < len(homes) or any(var.storage in homes for var in program.inputs)
+    return not aliased and not any(0 in var.form[1] for var in program.inputs)
+
+
 class CudaGraph:
     """An input whose address has ever changed is copied into a buffer of the graph's. The others are not copied."""
 
@@ -18,14 +33,7 @@ class CudaGraph:
         self.run = run
         written = {storage for node in program.nodes for storage in node.writes}
         self.written = {i for i, var in enumerate(program.inputs) if var.storage in written}
-        outputs = [var.storage for var in program.outputs]
-        meshes = {node.target.hops[0].source.mesh for node in program.nodes if isinstance(node.target, Exchange)}
-        # gloo goes through the host, and copying the outputs out of the graph would undo their aliasing.
-        on_gloo = any(mesh.backend == "distributed" for mesh in meshes) and dist.get_backend() == "gloo"
-        aliased = len(set(outputs)) < len(outputs) or any(var.storage in outputs for var in program.inputs)
-        self.captures_left = (
-            0 if on_gloo or aliased or any(0 in var.form[1] for var in program.inputs) else _MOST_CAPTURES
-        )
+        self.captures_left = _MOST_CAPTURES if can_capture(program) else 0
         self.calls, self.graph = 0, None
         self.addresses: list[int] = []
         self.buffers: dict[int, torch.Tensor] = {}

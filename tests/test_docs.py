@@ -1,0 +1,43 @@
+import ast
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import hp
+import hp.testing
+from docs import list_rules
+
+ROOT = Path(__file__).parent.parent
+PUBLIC = {name: getattr(module, name) for module in (hp, hp.testing) for name in module.__all__}
+LAYERS = ["errors trees _torch", "layout", "ops", "runtime", "transforms", "models", "checkpoint display testing"]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_an_example_that_runs(name):
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {"hp": hp, "torch": torch}, name, None, 0)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried and not failed
+
+
+def test_the_readme_example_runs(capsys):
+    code, printed = re.search(
+        r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S
+    ).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == printed
+
+
+def test_the_page_of_rules_is_current():
+    assert list_rules.PAGE.read_text() == list_rules.page(), "run `make docs`"
+
+
+def test_imports_go_one_way():
+    level = {name: i for i, names in enumerate(LAYERS) for name in names.split()}
+    for path in (ROOT / "hp").glob("*/**/*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "hp":
+                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                assert all(level[name] <= level[path.relative_to(ROOT).parts[1]] for name in used), (path, used)
