@@ -71,3 +71,9 @@ def test_peak_bytes_is_near_a_measured_run(gloo, stage, specs):
 def test_a_simulated_mesh_reports_one_rank():
     x = put(torch.ones(10, 100), hp.Ragged("x", (1, 0, 7, 2)))
     assert hp.explain(lambda x: x.sin().cos(), x).peak_bytes == 3 * 7 * 400
+
+
+def test_a_replicated_meta_weight_meets_a_replicated_activation():
+    abstract = hp.Mesh((8,), ("x",), backend="abstract")
+    layer = hp.distribute_module(torch.nn.LayerNorm(4, device="meta"), abstract, {})
+    assert len(hp.explain(lambda x: layer.weight * x, hp.Layout(abstract, (2, 4), P())).ops) == 1
