@@ -60,7 +60,8 @@ def race(title: str, calls: Mapping[str, Call], rounds: int, want: Any = None, r
     say(f"\n{title}")
     for name, median in medians.items():
         say(
-            f"  {name:20} {median * 1e3:10.3f} ms {median / next(iter(medians.values())):7.2f}x   first call {first[name]:6.2f} s"
+            f"  {name:20} {median * 1e3:10.3f} ms {median / next(iter(medians.values())):7.2f}x   first call "
+            f"{first[name]:6.2f} s"
         )
 
 

@@ -58,7 +58,7 @@ def overlapped_matmul(mesh: hp.Mesh, axis: str) -> Callable[..., Tensor]:
 
 
 def routed_experts(mesh: hp.Mesh, axis: str) -> Callable[..., Tensor]:
-    """One expert a rank. Each token goes to its best expert and comes back; there is room for all, so none is dropped."""
+    """One expert a rank. Each token goes to its best expert and back; there is room for all, so none is dropped."""
 
     @hp.shard_map(mesh, (P(axis), P(), P(axis)), P(axis))
     def route(tokens: Tensor, router: Tensor, expert: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ def compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: Any) -> None:
     """Optimizers and gradient clipping take their `_foreach_` path only for the types in two separate lists."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
@@ -237,7 +237,7 @@ def guard_set_data(test: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
         _aten.impl(_SHALLOW_COPY, test, key)
 
 
-def can_swap(tensor: torch.Tensor) -> bool:
+def can_swap(tensor: Any) -> bool:
     """Whether `swap` can replace its contents: nothing but Python names, and autograd's leaf node, holds it."""
     return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1 + tensor.requires_grad
 

@@ -221,7 +221,7 @@ class Dim(tuple[Factor, ...]):
             return [self.contiguous(0) if i == first else Dim.whole(size) for i, size in enumerate(sizes)]
         rest, dims = list(self), []
         for size in sizes[:-1]:
-            taken = []
+            taken: list[Factor] = []
             while size > 1 or not taken:
                 factor = rest.pop(0) if rest else Factor(1)
                 if size % factor.size:

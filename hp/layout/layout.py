@@ -73,7 +73,7 @@ class Layout(Frozen):
 
     def replace(self, **parts: Any) -> "Layout":
         """A copy with other `dims`, `dtype`, `pending` or `owners`."""
-        own = {
+        own: dict[str, Any] = {
             "mesh": self.mesh,
             "dims": self.dims,
             "dtype": self.dtype,

@@ -145,7 +145,7 @@ class Mesh(Frozen):
         return place
 
     def slots(self, axes: Sequence[str]) -> list[dict[str, int]]:
-        """A rank for each shard that this process stores of a tensor that differs along `axes`. Replicas are stored once."""
+        """A rank for each shard that this process stores, if they differ along `axes`. Replicas are stored once."""
         if self.backend != "simulated":
             return list(self.local_coords)
         return [dict.fromkeys(self.axis_names, 0) | coords for coords in self.coords(axes)]

@@ -69,17 +69,18 @@ class _ToDTensor(torch.autograd.Function):
 
 
 def to_dtensor(x: ShardedTensor) -> Any:
-    """A sharded tensor of a distributed mesh as a DTensor, with no copy where that can express the layout. Differentiable.
+    """A distributed tensor as a DTensor, with no copy where that can express the layout. Differentiable.
 
     >>> hp.to_dtensor(hp.distribute(torch.ones(2), hp.Mesh((2,), ("x",), backend="simulated"), hp.P("x")))
     Traceback (most recent call last):
-    hp.ShardingError: to_dtensor takes a sharded tensor on a distributed mesh: a DTensor needs a process a rank. Run under torchrun.
+    hp.ShardingError: to_dtensor takes a sharded tensor on a distributed mesh: ...
 
     A ragged, interleaved or factored dim is first cut as `torch.chunk` cuts it.
     """
     if not isinstance(x, ShardedTensor) or x._value.layout.mesh.backend != "distributed":
         raise ShardingError(
-            "to_dtensor takes a sharded tensor on a distributed mesh: a DTensor needs a process a rank. Run under torchrun."
+            "to_dtensor takes a sharded tensor on a distributed mesh: a DTensor needs a process a rank. "
+            "Run under torchrun."
         )
     layout = x._value.layout.fetched
     mesh = layout.mesh

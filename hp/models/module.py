@@ -77,7 +77,8 @@ def _distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P], src: int | N
     for name, x in plain:
         if not _torch.can_swap(x):
             raise ShardingError(
-                f"{name} can't be sharded in place while a view, a graph or a weak reference holds it. Drop those first."
+                f"{name} can't be sharded in place while a view, a graph or a weak reference holds it. "
+                "Drop those first."
             )
         if mesh.backend == "abstract" and not x.is_meta and isinstance(x, nn.Parameter):
             raise ShardingError(
@@ -121,7 +122,7 @@ def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Mod
                 init(inner) if not empty or waiting.intersection(map(id, named_tensors(inner).values())) else None
             )
         )
-        now = named_tensors(module)
+        now: dict[str, Any] = named_tensors(module)
         ours = {name: x for name, x in empty.items() if now.get(name) is x and x._value is blanks[name] and x.numel()}
         unfilled = [name for name, x in ours.items() if not x._value.writes or x.isnan().any()]
     if unfilled:
@@ -152,7 +153,8 @@ def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
 def _check_filled(module: nn.Module, args: Any) -> None:
     if not state.tracer and (empty := [name for name, x in named_tensors(module).items() if x.is_meta]):
         raise ShardingError(
-            f"{', '.join(empty[:5])}{', ...' * (len(empty) > 5)} of this model, built on the meta device, are still unfilled. "
+            f"{', '.join(empty[:5])}{', ...' * (len(empty) > 5)} of this model, built on the meta device, "
+            "are still unfilled. "
             "Pass init= to hp.distribute_module, or fill the model with hp.load."
         )
 

@@ -40,13 +40,15 @@ def _compare(mesh: Mesh, facts: dict[str, str], remedy: str) -> None:
     for rank, theirs in enumerate(notes):
         if theirs.keys() != notes[0].keys():
             raise ShardingError(
-                f"ranks have taken different paths ({user_line()}): rank 0 is at {', '.join(notes[0])}, and rank {rank} "
+                f"ranks have taken different paths ({user_line()}): rank 0 is at {', '.join(notes[0])}, "
+                f"and rank {rank} "
                 f"at {', '.join(theirs)}. Every rank must run the same sharded ops in the same order."
             )
         for name, fact in theirs.items():
             if fact != notes[0][name]:
                 raise ShardingError(
-                    f"{name} differs between ranks ({user_line()}): rank 0 has {notes[0][name]}, and rank {rank} has {fact}. {remedy}"
+                    f"{name} differs between ranks ({user_line()}): rank 0 has {notes[0][name]}, "
+                    f"and rank {rank} has {fact}. {remedy}"
                 )
 
 

@@ -28,7 +28,8 @@ def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tens
         return x
     if source and target and source.mesh is not target.mesh:
         raise ShardingError(
-            f"{source} is on {source.mesh}, not on {target.mesh}. Bring it across with hp.distribute(hp.gather(x), mesh, spec)."
+            f"{source} is on {source.mesh}, not on {target.mesh}. Bring it across with hp.distribute(hp.gather(x), "
+            "mesh, spec)."
         )
     if _torch.in_functorch() or _torch.in_forward_ad() or (x.requires_grad and torch.is_grad_enabled()):
         return _Move.apply(x, source, target, _Opaque(request))
@@ -63,7 +64,8 @@ def _placed(plain: Value, target: Layout, src: int | None) -> Value:
     mesh, tensor = target.mesh, plain.shards[0]
     if mesh.backend == "abstract" and not tensor.is_meta and not state.tracer:
         raise ShardingError(
-            "an abstract mesh holds no data. Give hp.infer or hp.explain layouts or meta tensors, or use backend='simulated'."
+            "an abstract mesh holds no data. Give hp.infer or hp.explain layouts or meta tensors, "
+            "or use backend='simulated'."
         )
     if src is not None and mesh.size > 1:
         owner = mesh.coords(mesh.axis_names)[mesh.ranks.index(src)]

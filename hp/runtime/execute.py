@@ -59,7 +59,8 @@ class Here:
         return self.shapes[0]
 
     def call(self, /, *operands: Any, **changes: Any) -> Any:
-        return call_again(*self._call, operands, changes)
+        schema, args, kwargs = self._call
+        return call_again(schema, args, kwargs, operands, changes)
 
 
 def call_again(schema: Schema, args: Args, kwargs: Kwargs, operands: Sequence[Any], changes: Kwargs) -> Any:

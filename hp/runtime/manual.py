@@ -62,7 +62,8 @@ class PerRank:
         if any(not operands[k].layout.is_manual for k in self.written):
             if variation.differs:
                 raise ShardingError(
-                    f"{user_line()} writes a value that varies along {mesh.ordered(variation.differs)} to a tensor from outside "
+                    f"{user_line()} writes a value that varies along {mesh.ordered(variation.differs)} to a tensor "
+                    "from outside "
                     "shard_map. Return the value, or make the tensor inside the function."
                 )
             operands = [value if not value.layout.is_manual else Plain(value.shards[0], mesh) for value in operands]

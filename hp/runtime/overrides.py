@@ -170,7 +170,8 @@ def _attention(
 
 def _no_memory(name: str, *_: Any, **__: Any) -> None:
     raise ShardingError(
-        f"{name} needs a tensor's own memory, and a sharded tensor's is in its shards. Use hp.gather or hp.local_shards."
+        f"{name} needs a tensor's own memory, and a sharded tensor's is in its shards. "
+        "Use hp.gather or hp.local_shards."
     )
 
 

@@ -147,7 +147,8 @@ def _check_block(block: Any, shape: tuple[int, ...], layout: Layout, what: str) 
         raise ShardingError(f"{what} is a {type(block).__name__}. Give a plain tensor.")
     if block.shape != shape or block.dtype != layout.dtype:
         raise ShardingError(
-            f"{what} is {block.dtype} of shape {tuple(block.shape)}, but {layout} needs {layout.dtype} of shape {shape} there. "
+            f"{what} is {block.dtype} of shape {tuple(block.shape)}, "
+            f"but {layout} needs {layout.dtype} of shape {shape} there. "
             "Give the layout the right shape and dtype; hp.Ragged describes shards of other sizes."
         )
 

@@ -108,7 +108,8 @@ def note(hop: Hop, source: Layout, target: Layout) -> Collective | None:
         subject = "its input is" if source in operands else f"on {', '.join(map(str, operands))}, a step of it has"
         raise ShardingError(
             f"{_op_name()} {_why(hop, source, target)}, but {subject} {source}  ({_short_line()})\n"
-            f"strict=True forbids the {hop.kind} over {', '.join(map(repr, hop.axes))} ({hop.nbytes:,} B a rank) that would fix this.\n"
+            f"strict=True forbids the {hop.kind} over {', '.join(map(repr, hop.axes))} ({hop.nbytes:,} B a rank) that "
+            "would fix this.\n"
             f"Ask for it with hp.reshard(x, {target.spec}), or let it through with allow=({hop.kind!r},)."
         )
     if not state.logs:
@@ -144,5 +145,6 @@ def note_fallback(op: Any, layouts: Collection[Layout]) -> None:
     if name not in _warned:
         _warned.add(name)
         path, _, line = user_line().rpartition(":")
-        message = f"hp has no rule for {name} on {operands}, so every rank gathers and computes all of it. @hp.rule gives it one."
+        message = f"hp has no rule for {name} on {operands}, so every rank gathers and computes all of it. "
+        message += "@hp.rule gives it one."
         warnings.warn_explicit(message, FallbackWarning, path, int(line))

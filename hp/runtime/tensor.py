@@ -83,7 +83,7 @@ class ShardedTensor(torch.Tensor):
             else format(repr(self), spec)
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         from hp.display import contents
 
         return contents.tensor_repr(self)

@@ -42,8 +42,10 @@ class Variation(NamedTuple):
     def check_readable(self, mesh: Mesh, what: str) -> None:
         if self.differs:
             raise ShardingError(
-                f"{user_line()} reads a value ({what}) that varies along {', '.join(map(repr, mesh.ordered(self.differs)))}, so "
-                "ranks would take different paths. Use torch.where and fixed sizes, or reduce it first with hp.psum or hp.pmax."
+                f"{user_line()} reads a value ({what}) that varies along "
+                f"{', '.join(map(repr, mesh.ordered(self.differs)))}, so "
+                "ranks would take different paths. Use torch.where and fixed sizes, "
+                "or reduce it first with hp.psum or hp.pmax."
             )
 
 
@@ -169,7 +171,8 @@ def read(value: Value, target: Layout) -> Shards:
         return value.shards
     if source.is_manual:
         raise ShardingError(
-            f"{source} is one rank's value inside shard_map, and has no global one ({user_line()}). Return it through out_specs."
+            f"{source} is one rank's value inside shard_map, and has no global one ({user_line()}). "
+            "Return it through out_specs."
         )
     settling, rest = route(source, target)
     if state.tracer:

@@ -82,7 +82,7 @@ def assert_matches_on(
                     if getattr(b, "dtype", None) in (None, torch.float32, torch.complex64)
                     else {}
                 )
-                options = {"equal_nan": True, "check_device": False} | loose | close
+                options: Any = {"equal_nan": True, "check_device": False} | loose | close
                 torch.testing.assert_close(a, b, msg=lambda text, where=where: f"{where}\n{text}", **options)  # type: ignore[misc]
             else:
                 assert a == b, f"{where}: {a!r} is not {b!r}"
@@ -144,4 +144,5 @@ def check_rule(op: Callable[..., Any], *inputs: Any, **options: Any) -> None:
 
     >>> hp.testing.check_rule(torch.ops.aten.mm, torch.randn(5, 3), torch.randn(3, 4), examples=10)
     """
-    assert_matches(op, *inputs, **{"examples": 100, "fallback": False, "grad": False} | options)
+    defaults: Any = {"examples": 100, "fallback": False, "grad": False}
+    assert_matches(op, *inputs, **defaults | options)

@@ -58,7 +58,8 @@ def _check_cut(name: str, x: torch.Tensor, dim: int, count: int, tiled: bool) ->
     if x.shape[dim] % count if tiled else x.shape[dim] != count:
         need = f"a multiple of {count}" if tiled else f"{count}, or pass tiled=True"
         raise ShardingError(
-            f"hp.{name} can't cut dim {dim} of shape {tuple(x.shape)} into {count} shards of equal size ({user_line()}). Make that size {need}."
+            f"hp.{name} can't cut dim {dim} of shape {tuple(x.shape)} into {count} shards of equal size "
+            f"({user_line()}). Make that size {need}."
         )
 
 

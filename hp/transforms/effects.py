@@ -77,7 +77,8 @@ class JitTracer(Tracer):
             slot.restore()
         if leaks:
             raise ShardingError(
-                f"the function stores a tensor in {leaks[0].name}, which hp.jit's replay would silently drop  ({user_line()}). "
+                f"the function stores a tensor in {leaks[0].name}, "
+                f"which hp.jit's replay would silently drop  ({user_line()}). "
                 "Return the tensor, or write to an existing one in place."
             )
 

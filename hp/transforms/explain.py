@@ -106,8 +106,10 @@ class Explainer(Guesser, JitTracer):
         for op in by_entry.values():
             op.collectives = []
         for node in program.nodes:
-            if isinstance(node.target, Exchange) and (op := by_entry.get(id(node.target.first or node.target.entry))):
-                op.collectives.append(node.target.entry)
+            if isinstance(node.target, Exchange) and (
+                owner := by_entry.get(id(node.target.first or node.target.entry))
+            ):
+                owner.collectives.append(node.target.entry)
         return out
 
     def _program(self, made: list[torch.Tensor], first_step: int, nodes: list[Node], events: list[Event]) -> Program:

@@ -130,7 +130,8 @@ class Jitted:
             traces = self._traces.get(key, [])
         except TypeError as error:
             raise ShardingError(
-                f"hp.jit can't tell when {_unhashable(args, kwargs)} changes ({error}). Pass a tensor, or a value that can be hashed."
+                f"hp.jit can't tell when {_unhashable(args, kwargs)} changes ({error}). Pass a tensor, "
+                "or a value that can be hashed."
             ) from None
         cause = None
         for entry in traces:
@@ -160,7 +161,8 @@ class Jitted:
                 if self._last.get(path) != now
             ]
             warnings.warn(
-                f"hp.jit has traced {getattr(self, '__name__', 'this module')} {WARN_AT} times, and keeps retracing because of "
+                f"hp.jit has traced {getattr(self, '__name__', 'this module')} {WARN_AT} times, "
+                "and keeps retracing because of "
                 f"{', '.join(changed[:3]) or cause or 'a change of grad mode, autocast or strides'}. "
                 "Pass a number that changes as a 0-d tensor, and pad tensors to a few fixed shapes.",
                 stacklevel=4,

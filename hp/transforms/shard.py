@@ -109,7 +109,8 @@ def _tell_autograd(old: torch.Tensor, new: torch.Tensor) -> None:
     """An argument that had to move was written. Its data has reached the caller's tensor; its history must too."""
     if new.shape != old.shape:
         raise ShardingError(
-            f"the function changed the shape of an argument in place, from {tuple(old.shape)} to {tuple(new.shape)}, which "
+            f"the function changed the shape of an argument in place, from {tuple(old.shape)} to {tuple(new.shape)}, "
+            "which "
             "can't reach the caller's tensor, as that was moved. Pass it in the layout of its spec, or return a view."
         )
     tracked = (

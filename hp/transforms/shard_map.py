@@ -47,8 +47,10 @@ def _leave(mesh: Mesh, check: bool, x: Any, spec: P | None) -> Any:
     variation = variation_of(x)
     if check and (wrong := mesh.ordered(variation.differs - set(layout.axes))):
         raise ShardingError(
-            f"{spec} claims that the value is replicated along {', '.join(map(repr, wrong))}, but it varies there ({user_line()}). "
-            "Reduce it with hp.psum or hp.pmean, name the axis in its spec, or pass check=False if you know it is the same."
+            f"{spec} claims that the value is replicated along {', '.join(map(repr, wrong))}, "
+            f"but it varies there ({user_line()}). "
+            "Reduce it with hp.psum or hp.pmean, name the axis in its spec, "
+            "or pass check=False if you know it is the same."
         )
     x = varying(mesh, x, layout.axes)
     if (copies := mesh.count(variation.varies - set(layout.axes))) > 1 and (x.is_floating_point() or x.is_complex()):
@@ -92,7 +94,8 @@ def shard_map(
         def mapped(*args: Any, **kwargs: Any) -> Any:
             if state.manual:
                 raise ShardingError(
-                    f"shard_map can't be nested ({user_line()}): every axis is manual already. Call the inner function itself."
+                    f"shard_map can't be nested ({user_line()}): every axis is manual already. "
+                    "Call the inner function itself."
                 )
             check_ranks(args, kwargs)
             entered = []

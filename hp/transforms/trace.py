@@ -137,7 +137,8 @@ class Tracer(_torch.TorchDispatchMode):
         if id(x) not in self.captured:
             if isinstance(x._value.shards[0] if isinstance(x, ShardedTensor) else x, _torch.FakeTensor):
                 raise ShardingError(
-                    f"a tensor from another trace is used here ({user_line()}). Return it from the traced function instead."
+                    f"a tensor from another trace is used here ({user_line()}). "
+                    "Return it from the traced function instead."
                 )
             self.captured[id(x)] = x, self.twin(x._value) if isinstance(x, ShardedTensor) else self.fake(x)
             with _torch.no_torch_function_at_all():
@@ -279,7 +280,8 @@ class Tracer(_torch.TorchDispatchMode):
 
     def needs_data(self, what: str) -> ShardingError:
         return ShardingError(
-            f"{user_line()} {what}, but {self.name} traces without data, so neither a branch nor a size can depend on it. "
+            f"{user_line()} {what}, but {self.name} traces without data, "
+            "so neither a branch nor a size can depend on it. "
             "Use torch.where or a mask of fixed size, or do that part outside the traced function."
         )
 
@@ -308,7 +310,8 @@ class Tracer(_torch.TorchDispatchMode):
 
         if schema.reshapes_self and any(id(x) in self.captured or self.is_input(x) for x in written):
             raise ShardingError(
-                f"{user_line()} changes an input's shape in place, which {self.name} can't repeat. Use the op that returns a view."
+                f"{user_line()} changes an input's shape in place, which {self.name} can't repeat. "
+                "Use the op that returns a view."
             )
         return self.step(op, run, operands, written, pinned=random)
 
@@ -332,7 +335,8 @@ class Tracer(_torch.TorchDispatchMode):
             return self.without_data(op, fake_args)
         except _torch.NO_META as error:
             raise ShardingError(
-                f"{user_line()} calls {op}, which can't run without data ({error}). Give it a fake kernel, or call it outside {self.name}."
+                f"{user_line()} calls {op}, which can't run without data ({error}). Give it a fake kernel, "
+                f"or call it outside {self.name}."
             ) from None
         if op in (aten.detach.default, aten.alias.default):
             vars(out)["variable"] = var_args[0]

@@ -52,7 +52,7 @@ class Watch:
         self._visited: dict[int, Any] = {}
 
     def add(self, item: Any, name: str, depth: int = 0) -> None:
-        """Watch what `item` holds: a function's free variables, a module's or an object's attributes, a container's items."""
+        """Watch what `item` holds: a function's free variables, an object's attributes, a container's items."""
         if isinstance(item, _OPAQUE) or depth > _DEEPEST or id(item) in self._visited:
             return
         self._visited[id(item)] = item

@@ -225,7 +225,7 @@ class Distributed(Backend):
     def _exchange(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         (shape, came), me = arrivals(hop)[0], self.coords
         going = {self.rank(peer): take(shard, piece.source) for peer, piece in _departures(hop)}
-        own = going.pop(self.rank(me), None)
+        own: Any = going.pop(self.rank(me), None)
         work, got = self._swap(
             hop.axes, shard, going, {self.rank(peer): piece.shape for peer, piece in came if peer != me}
         )

@@ -74,7 +74,7 @@ def bucket(program: Program, steps: Sequence[Step]) -> Program:
     after: dict[Node, list[Node]] = {pack: [] for pack in packs}  # the rest of a move that waits for its bucket
     pack_of = {node: pack for members, pack in zip(buckets, packs) for node in members}
     delayed: dict[int, Node] = {}
-    rest = []
+    rest: list[Node] = []
     for node in program.nodes:
         if node in pack_of:
             delayed.update({node.step: pack_of[node]} if pack_of[node].step >= node.step else {})

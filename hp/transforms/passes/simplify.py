@@ -26,7 +26,7 @@ def live_steps(steps: Sequence[Any], wanted: Collection[Any]) -> set[int]:
 
 
 def prune(program: Program, live: Collection[int] | None) -> Program:
-    """Drop what nothing needs. A collective stays if its step is in `live`, or that is None: other ranks may need it."""
+    """Drop what nothing needs. A collective stays if its step is in `live`, or that is None: others may need it."""
     used = set(program.outputs)
     memory = {var.storage for var in program.outputs + program.inputs}
     kept = []
