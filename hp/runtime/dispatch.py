@@ -34,7 +34,8 @@ class _OpFacts:
         rule = planner.rule_for(op)
         numeric = [name for name, kind in schema.types.items() if any(k in kind for k in ("number", "float", "Tensor"))]
         self.loose = frozenset(numeric if rule and rule.any_number else ())
-        self.integers = frozenset(name for name, kind in schema.types.items() if kind in ("int", "List[int]", "bool"))
+        self.integers = {i for i, kind in enumerate(schema.types.values()) if kind in ("int", "List[int]", "bool")}
+        self.is_view, self.adds = schema.is_view, op is torch.ops.aten.add.Tensor
         self.accumulates = op in gradients.ACCUMULATES
         self.wants_like = bool(rule and rule.wants("like"))
         self.asks_node = self.accumulates or self.wants_like
@@ -45,6 +46,7 @@ class _Call:
 
     def __init__(self, facts: _OpFacts, args: Args, kwargs: Kwargs, operands: list[Value], forward: Any) -> None:
         schema, supply = facts.schema, iter(operands)
+        self.schema = schema
         self.op, self.layouts = schema.op, [value.layout for value in operands]
         self.mesh = self.layouts[0].mesh
         if other := next((layout for layout in self.layouts if layout.mesh is not self.mesh), None):
@@ -81,6 +83,10 @@ class _Call:
             ),
         )
         made = how.out_layouts if isinstance(how, Plan) else ()
+        # A gradient needs no hint where it has its operand's shape, or is a rearrangement of what has.
+        kept = all(out and all(out.numel == layout.numel for layout in self.forward.split) for out in made)
+        alike = bool(made) and kept and (schema.is_view or torch.Tag.pointwise in self.op.tags)
+        self.hints = bool(self.forward.gathered or (self.forward.split and not alike))
         self.unsettled = isinstance(how, Steps) or any(out and (out.pending or out.owners) for out in made)
         self.unsettled &= not any(layout.is_manual for layout in self.layouts)
         # The operands whose pending reductions, or owners, pass through to the results.
@@ -115,8 +121,8 @@ _calls: collections.OrderedDict[tuple[Any, ...], _Call] = collections.OrderedDic
 table.ON_CHANGE += [_facts.clear, _calls.clear]
 
 
-def _mesh_of(items: Any) -> Mesh:
-    return next(x._value.layout.mesh for x in results(list(items)) if isinstance(x, ShardedTensor))
+def _mesh_of(args: Args, kwargs: Any) -> Mesh:
+    return next(x._value.layout.mesh for x in results([args, *(kwargs or {}).values()]) if isinstance(x, ShardedTensor))
 
 
 def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], everything: Any) -> None:
@@ -134,7 +140,7 @@ def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], eve
                 _describe(element, loose, key, operands, everything)
         key.append(tuple)
     elif isinstance(item, torch.Tensor):
-        mesh = operands[0].layout.mesh if operands else _mesh_of(everything)  # once: a list may hold hundreds
+        mesh = operands[0].layout.mesh if operands else _mesh_of(*everything)  # once: a list may hold hundreds
         value = item._value if isinstance(item, ShardedTensor) else Plain(item, mesh)
         operands.append(value)
         key.append(value.operand)
@@ -146,21 +152,26 @@ def _describe(item: Any, loose: bool, key: list[Any], operands: list[Value], eve
 
 def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None) -> Any:
     facts = _facts.get(id(op)) or _facts.setdefault(id(op), _OpFacts(op))
-    key: list[Any] = [facts, _default_dtype()]  # integers divide into the default dtype
+    key: list[Any] = [facts, facts.is_view or _default_dtype()]  # integers divide into the default dtype
     operands: list[Value] = []
-    kwargs = kwargs or {}
-    everything = (args, list(kwargs.values())) if kwargs else args
-    for name, item in zip(facts.schema.names, args):
-        if type(item) is ShardedTensor:
-            operands.append(item._value)
-            key.append(item._value.operand)
-        elif name in facts.integers:
-            key.append(tuple(item) if type(item) is list else item)
+    position = 0
+    for item in args:
+        kind = type(item)
+        if kind is ShardedTensor:
+            value = item._value
+            operands.append(value)
+            key.append(value.operand)
+        elif position in facts.integers:
+            key.append(tuple(item) if kind is list else item)
         else:
-            _describe(item, name in facts.loose, key, operands, everything)
-    for name, item in kwargs.items():
-        key.append(name)
-        _describe(item, name in facts.loose, key, operands, everything)
+            _describe(item, facts.schema.names[position] in facts.loose, key, operands, (args, kwargs))
+        position += 1
+    if kwargs:
+        for name, item in kwargs.items():
+            key.append(name)
+            _describe(item, name in facts.loose, key, operands, (args, kwargs))
+    else:
+        kwargs = {}
 
     forward: Any = ()
     if facts.asks_node and (node := _torch.current_node()) is not None:
@@ -171,7 +182,7 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
                 and (done := gradients.accumulate(node.variable, op, args)) is not NotImplemented
             ):
                 return done
-        elif op is torch.ops.aten.add.Tensor and not state.op:
+        elif facts.adds and not state.op:
             if (done := gradients.add_terms(args, kwargs)) is not NotImplemented:
                 return done
         elif facts.wants_like:
@@ -182,14 +193,14 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
         call = _calls[frozen] = _Call(facts, args, kwargs, operands, forward)
         if len(_calls) > MOST_CALLS:
             _calls.popitem(last=False)
-    if _grad_enabled():
+    if call.hints and _grad_enabled():
         gradients.note_forward(call.forward)
     return _run_unsettled(call, args, kwargs, operands) if call.unsettled else call.go(args, kwargs, operands)
 
 
 def _run_unsettled(call: _Call, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
     """Run an op whose results may be pending."""
-    schema = schema_of(call.op)
+    schema = call.schema
     known = [values.known(operands[k]) for k in call.passed] if not schema.is_view else []
     result = call.go(args, kwargs, operands)
     if call.passed and schema.is_view:

@@ -97,6 +97,7 @@ class Planned:
         if owners := self.written and self.targets[self.written[0]].owners:
             mine = lambda lane: all(lane.coords[axis] == index for axis, index in owners)
             self.lanes = [lane if mine(lane) else lane._replace(idle=True) for lane in self.lanes]
+        self.static = bound  # a view's arguments, apart from its operand, are always these
         self.checked = False
 
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
@@ -134,17 +135,19 @@ class Planned:
 
         def quick_view(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
             base = operands[0]
-            shard = base.shards[0]
             try:
-                shard = kernel(Here(lane, (schema, args, kwargs)), shard) if kernel else run(shard, *args[1:], **kwargs)
+                shard = kernel(here, base.shards[0]) if kernel else run(base.shards[0], *args[1:], **kwargs)
             except RuntimeError:
                 return slow(args, kwargs, operands)
-            view = Value(operand, (shard,) if type(shard) is not list else tuple(shard))
-            if in_inference() or view.shards[0].is_neg():
+            if type(shard) is list:
+                shard = shard[0]
+            if in_inference() or shard.is_neg():
                 return slow(args, kwargs, operands)
+            view = Value(operand, (shard,))
             view.root, view.offset = base.root or base, base.offset + offset
             return wrap(view)
 
+        here = Here(lane, (schema, (), self.static))
         return quick_view if is_view else quick
 
     def fetch(self, operands: list[Value]) -> list[Shards]:

@@ -132,12 +132,13 @@ def _is_at_hand(value: Value) -> bool:
     return not value.layout.axes and not values.is_stale(value) and not state.tracer
 
 
+_make, _STRIDED = _torch.make_wrapper, torch.strided
+
+
 def wrap(value: Value) -> ShardedTensor:
     operand = value.operand
     layout = operand.layout
-    x = _torch.make_wrapper(
-        ShardedTensor, layout.shape, operand.stride, value.offset, None, layout.dtype, torch.strided, operand.device
-    )
+    x = _make(ShardedTensor, layout.shape, operand.stride, value.offset, None, layout.dtype, _STRIDED, operand.device)
     x._value = value
     return x
 

@@ -65,7 +65,7 @@ class Replay:
         for log in state.logs:
             log.collectives += self.collectives
             log.fallbacks += self.fallbacks
-        with _torch.below_autograd():
+        with _torch.below_autograd(), torch.enable_grad():  # some kernels keep what backward needs only in grad mode
             return function(tensors)
 
 

@@ -258,3 +258,7 @@ def test_jit_replays_the_summaries():
     jitted = hp.jit(step)
     for _ in range(2):
         assert_equal((jitted(*sharded), sharded), (step(*plain), plain), rtol=1e-4, atol=1e-4)
+
+
+def test_a_complex_log_scan_keeps_torchs_branch():
+    assert_matches(lambda x: x.logcumsumexp(0), 4 * torch.randn(8, 2, dtype=torch.complex64), examples=15)

@@ -241,3 +241,10 @@ def test_an_attribute_named_like_a_changing_global_is_no_reason_to_trace():
     for scope["sin"] in range(3):
         fn(put(torch.ones(4), "x"))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("spec", [P(), P(None, "x")])
+def test_a_kernel_that_looks_at_grad_mode_is_replayed(spec):
+    lstm, x = torch.nn.LSTM(3, 4), torch.randn(5, 6, 3)
+    gradient = lambda fn, x: torch.autograd.grad(fn(x)[0].sum(), lstm.weight_hh_l0)
+    assert_equal(gradient(hp.jit(lstm), put(x, *spec)), gradient(lstm, x))

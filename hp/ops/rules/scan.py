@@ -24,7 +24,8 @@ _SCANS: dict[str, Any] = {
 @rule("cumsum.default cumprod.default logcumsumexp _logcumsumexp")
 def scan(x: Layout, dim: int, *, op: Op, out: Any) -> Factors | Steps:
     name, names, d = schema_of(op).name.lstrip("_"), dims(x), wrap_dim(dim, x.ndim)
-    if not crosses(x, reduced_dims(x, dim)):
+    has_branches = name == "logcumsumexp" and out.dtype.is_complex  # the order of its steps decides which is taken
+    if has_branches or not crosses(x, reduced_dims(x, dim)):
         return Factors([names], [names], whole=names[dim], passes="sum" if name == "cumsum" else ())
     inexact = out.dtype.is_floating_point or out.dtype.is_complex
     if out.dtype == torch.bool or (name == "logcumsumexp" and not inexact):

@@ -25,6 +25,15 @@ SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.i
 SMALL = 1 << 16
 
 
+def is_small(shard: torch.Tensor, ranks: int) -> bool:
+    return shard.device.type == "cpu" and shard.numel() * shard.itemsize * ranks <= SMALL
+
+
+def is_plain_sum(hop: Hop) -> bool:
+    filled = all(dim.even and dim.size for dim in hop.source.dims)  # so that every rank has the same work
+    return hop.kind == "all_reduce" and hop.reduction == "sum" and hop.source.dtype in SUMMABLE and filled
+
+
 def timeout() -> datetime.timedelta:
     text = os.environ.get("HP_TIMEOUT") or "600"
     try:
@@ -193,7 +202,7 @@ class Distributed(Backend):
     def _all_reduce(self, hop: Hop, shard: torch.Tensor, spare: bool) -> tuple[Any, Callable[[], torch.Tensor]]:
         group, kind = self.group(hop.axes), hop.reduction
         count, native = group.size(), shard.dtype in SUMMABLE
-        if shard.nbytes * count <= SMALL and shard.is_cpu:
+        if is_small(shard, count):
             copies = torch.stack([shard] * count).contiguous()
             terms = torch.empty_like(copies)
             work = (

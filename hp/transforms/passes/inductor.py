@@ -9,6 +9,8 @@ import torch
 
 from hp import _torch
 from hp._torch import Op
+from hp.runtime import agree
+from hp.runtime.backends import distributed
 from hp.transforms.passes.codegen import starter
 from hp.transforms.passes.cuda_graph import CudaGraph
 from hp.transforms.program import Exchange, Node, Program, Var, mapped
@@ -46,6 +48,32 @@ def accepts(program: Program) -> bool:
     return not shared and all(isinstance(node.target, Op | Exchange) for node in program.nodes) and bool(program.inputs)
 
 
+def _only_sums(program: Program) -> bool:
+    """Whether torch's own collectives will do for all. Inductor keeps those in order, and calls them without Python."""
+    hops = [hop for node in program.nodes if isinstance(node.target, Exchange) for hop in node.target.hops]
+    return not agree.always() and all(
+        hop.source.mesh.backend == "distributed" and distributed.is_plain_sum(hop) for hop in hops
+    )
+
+
+def _native_sum(exchange: Exchange) -> Callable[..., Any]:
+    hop, ops = exchange.hops[0], torch.ops._c10d_functional
+    group = distributed.backend(hop.source.mesh).group(hop.axes)
+    name, count = group.group_name, group.size()
+
+    def all_reduce(*shards: torch.Tensor) -> list[torch.Tensor]:
+        flat = torch.cat([shard.flatten() for shard in shards])
+        if distributed.is_small(flat, count):
+            terms = ops.all_to_all_single(flat.repeat(count, 1), [1] * count, [1] * count, name)
+            total = ops.wait_tensor(terms).sum(0, dtype=flat.dtype)
+        else:
+            total = ops.wait_tensor(ops.all_reduce(flat, "sum", name))
+        parts = total.split([shard.numel() for shard in shards])
+        return [part.view(shard.shape).clone() for part, shard in zip(parts, shards)]
+
+    return all_reduce
+
+
 def _graph(program: Program) -> torch.fx.GraphModule:
     graph, root = torch.fx.Graph(), torch.nn.Module()
     names: dict[Var, Any] = {var: graph.placeholder(f"v{i}") for i, var in enumerate(program.inputs)}
@@ -62,8 +90,11 @@ def _graph(program: Program) -> torch.fx.GraphModule:
             if item is not None:
                 bind(item, graph.call_function(operator.getitem, (value, i)))
 
+    native = _only_sums(program)
     for node in program.nodes:
-        if isinstance(node.target, Exchange):
+        if isinstance(node.target, Exchange) and native:
+            bind(node.outs, graph.call_function(_native_sum(node.target), tuple(names[var] for var in node.reads)))
+        elif isinstance(node.target, Exchange):
             _exchanges[number := next(_numbers)] = node, starter(node.target)
             value = graph.call_function(
                 torch.ops.hp.exchange.default, ([names[var] for var in node.reads], token, number)
@@ -83,8 +114,16 @@ def build(program: Program) -> Callable[..., Any]:
             examples = [torch.empty_strided(v.shape, v.stride, dtype=v.dtype, device=v.device) for v in program.inputs]
         compiled = _torch.inductor(_graph(program), examples)
 
+    exchange = next((node.target for node in program.nodes if isinstance(node.target, Exchange)), None)
+
     def run(inputs: list[torch.Tensor]) -> Any:
-        return compiled(*inputs)[:-1]
+        try:
+            return compiled(*inputs)[:-1]
+        except RuntimeError as error:
+            if exchange is None or "gloo" not in str(error):
+                raise
+            label = f"a compiled program, whose first is for {exchange.entry.op} ({exchange.entry.where})"
+            raise distributed.backend(exchange.hops[0].source.mesh).gave_up("a collective", label, error) from None
 
     return (
         CudaGraph(run, program) if all(var.device.type == "cuda" for var in program.inputs + program.outputs) else run
