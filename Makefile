@@ -26,6 +26,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Jupyter shows stored pictures only in notebooks that it trusts.
+notebooks: $(READY)
+	$(BIN)/pip install -q jupyterlab==4.7.0
+	$(BIN)/jupyter trust notebooks/*.ipynb
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements-dev.txt

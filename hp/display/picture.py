@@ -11,6 +11,7 @@ from hp.display.words import counted, printable, size
 from hp.layout import Coords, Dim, Factor, Layout, Mesh
 
 _MOST_ROWS, _MOST_COLUMNS = 16, 12
+_LONGEST_LABEL = 18  # beyond it, only a block's first and last ranks are named
 _MOST_LISTED = 64  # the largest mesh whose empty ranks are named
 
 
@@ -147,7 +148,8 @@ def _holders(layout: Layout, coords: Coords) -> str:
 
     terms, kinds = _along(mesh, list(pending), term, most), "/".join(dict.fromkeys(pending.values()))
     joiner = {"": "", "sum": " + ", "prod": " * ", "varying": " | "}.get(kinds)
-    return f"{kinds}({'; '.join(terms)})" if joiner is None else joiner.join(terms)
+    label = f"{kinds}({'; '.join(terms)})" if joiner is None else joiner.join(terms)
+    return label if len(label) <= _LONGEST_LABEL else f"{terms[0].split(',')[0]} … {terms[-1].split(',')[-1]}"
 
 
 def _sizes(factor: Factor) -> tuple[int, int]:
@@ -165,9 +167,9 @@ def _size_notes(layout: Layout) -> Iterator[str]:
     longest = [dim.longest for dim in layout.dims]
     shortest = [math.prod(_sizes(factor)[0] for factor in dim) for dim in layout.dims]
     if shortest == longest:
-        yield f"Each rank holds {longest}, {size(layout.shard_bytes)}."
+        yield f"Each shard has shape {longest}, {size(layout.shard_bytes)}."
     else:
-        yield f"Uneven: a rank holds from {shortest} to {longest}, at most {size(layout.shard_bytes)}."
+        yield f"Uneven: shapes run from {shortest} to {longest}, at most {size(layout.shard_bytes)}."
     filled = math.prod(_sizes(factor)[1] for factor in factors) * mesh.size // mesh.count(layout.split_axes)
     if filled < mesh.size:
         named = mesh.coords(mesh.axis_names) if mesh.size <= _MOST_LISTED and filled else []

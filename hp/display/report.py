@@ -133,19 +133,29 @@ def text(report: Explanation) -> str:
     return "\n".join(out)
 
 
+def _table_row(row: Row) -> str:
+    what, remark, indent = escape(row.what), escape(row.remark), "&emsp;&emsp;"
+    if not what:
+        cell = f"<i>{remark}</i>"
+    else:
+        cell = f"<samp>{what}</samp>" if row.depth == 1 else f"{indent}<b>{what}</b><br>{indent}{remark}"
+    cost = row.cost.replace(" ", "&nbsp;")
+    return f'<tr><td align="right">{cost}</td><td align="left" style="text-align:left">{cell}</td></tr>'
+
+
 def html(report: Explanation) -> str:
-    """Plain tags only, so that it takes the page's theme and survives sites that strip styles."""
-    rows = []
+    """Plain tags, so that it takes the page's theme and survives sites that strip styles. Lines fold."""
+    lines: list[list[Row]] = []
     for row in _rows(report):
-        cost, what, remark = row.cost.replace(" ", "&nbsp;"), escape(row.what), escape(row.remark)
-        indent = "&emsp;&emsp;" * row.depth
-        if not what:
-            cell = f"{indent}<i>{remark}</i>"
-        elif row.depth == 0:
-            cost, cell = f"<b>{cost}</b>", f"<b>{what}</b>&emsp;<code>{remark}</code>"
-        else:
-            cell = f"{indent}<samp>{what}</samp>" if row.depth == 1 else f"{indent}<b>{what}</b><br>{indent}{remark}"
-        rows.append(
-            f'<tr><td align="right" valign="top">{cost}</td><td align="left" style="text-align:left">{cell}</td></tr>'
-        )
-    return f"<p>{'<br>'.join(map(escape, _summary(report)))}</p><table>{''.join(rows)}</table>"
+        lines += [[]] * (row.depth == 0)
+        lines[-1].append(row)
+    out = [f"<p>{'<br>'.join(map(escape, _summary(report)))}</p>"]
+    for place, (line, *rows) in enumerate(lines):
+        if not rows:
+            out.append(f"<p><b>{line.cost}</b>&emsp;<i>{escape(line.remark)}</i></p>")
+            continue
+        unfolded = place == 0 or (len(lines) <= _MOST_LINES and any(row.depth == 2 for row in rows))
+        head = f"<b>{line.cost}</b>&emsp;{escape(line.what)}&emsp;<code>{escape(line.remark)}</code>"
+        table = f'<table style="margin-left:1em">{"".join(map(_table_row, rows))}</table>'
+        out.append(f"<details{' open' * unfolded}><summary>{head}</summary>{table}</details>")
+    return "".join(out)

@@ -36,7 +36,7 @@ def show(x: Mesh | Layout | torch.Tensor) -> None:
           ┌─────┬─────┐
       0:4 │ 0,2 │ 1,3 │
           └─────┴─────┘
-    Uneven: a rank holds from [4, 2] to [4, 3], at most 48 B.
+    Uneven: shapes run from [4, 2] to [4, 3], at most 48 B.
     Replicated over dp: 2 ranks hold each block.
 
     `0,2` are ranks with copies of a block, and `0 + 2` are ranks with the terms of a pending sum.

@@ -22,9 +22,15 @@ def _rect(x: float, y: float, width: float, height: float, fill: str, stroke: st
 
 
 def _extents(bands: Sequence[Band | None], least: Sequence[float], room: float) -> list[float]:
-    """In proportion to the bands' sizes, where their labels allow."""
-    total = sum(band.size for band in bands if band) or 1
-    return [max(need, room * band.size / total) if band else 26 for band, need in zip(bands, least)]
+    """In proportion to the bands' sizes, where their labels allow. A larger band is never drawn smaller."""
+    needs = [(band.size, need) for band, need in zip(bands, least) if band]
+    total = sum(size for size, _ in needs) or 1
+
+    def extent(band: Band) -> float:
+        peers = (need for size, need in needs if size == band.size or 0 < size < band.size)
+        return max(room * band.size / total, *peers)
+
+    return [extent(band) if band else 26 for band in bands]
 
 
 def _block(picture: Picture, block: Block | None, x: float, y: float, width: float, height: float) -> Iterator[str]:

@@ -57,8 +57,8 @@ def test_each_block_names_the_ranks_that_hold_it(data, shape):
 @pytest.mark.parametrize(
     "shape, spec, expected",
     [
-        ((4, 4), P("x", "y"), ["2:4", "Each rank holds [2, 2], 16 B."]),
-        ((3,), P(("x", "y")), ["3: empty", "Uneven: a rank holds from [0] to [1]", "Empty on 1 of 4 ranks: 3."]),
+        ((4, 4), P("x", "y"), ["2:4", "Each shard has shape [2, 2], 16 B."]),
+        ((3,), P(("x", "y")), ["3: empty", "Uneven: shapes run from [0] to [1]", "Empty on 1 of 4 ranks: 3."]),
         ((12,), P(Interleaved("y", 3)), ["10:12", "Interleaved: dim 0 is 3 groups of 4", "Replicated over x"]),
         ((8,), P(Factored((2, Ragged("x", (0, 2))), (4, "y"))), ["Empty on 2 of 4 ranks: 0, 1."]),
         ((), P(partial="x"), ["0,1 + 2,3", "Pending sum over x: 2 terms"]),
