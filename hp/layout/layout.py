@@ -132,7 +132,11 @@ class Layout(Frozen):
     @property
     def reduced(self) -> "Layout":
         """With nothing left to fetch or to reduce."""
-        return self.replace(pending=(), owners=()) if self.pending or self.owners else self
+        return self._reduced if self.pending or self.owners else self
+
+    @functools.cached_property
+    def _reduced(self) -> "Layout":
+        return self.replace(pending=(), owners=())
 
     @property
     def whole(self) -> "Layout":

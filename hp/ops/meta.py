@@ -50,13 +50,18 @@ class Operand(Frozen):
 
     def moved(self, layout: Layout) -> "Operand":
         """What a copy in another layout is."""
-        return Operand(layout, dense_strides(layout.shape, self.order), self.device)
+        return _dense(layout, self.order, self.device)
 
     @functools.cached_property
     def extent(self) -> int:
         """The elements of storage that it spans."""
         shape = self.layout.shape
         return 1 + sum((size - 1) * step for size, step in zip(shape, self.stride)) if math.prod(shape) else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(layout: Layout, order: tuple[int, ...], device: torch.device) -> Operand:
+    return Operand(layout, dense_strides(layout.shape, order), device)
 
 
 @functools.cache

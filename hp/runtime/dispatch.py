@@ -105,7 +105,7 @@ class _Call:
     def go(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         """The first run checks the plan. It then puts the quickest way in its own place."""
         result = (self.run_carefully if self.careful else self.run)(args, kwargs, operands)
-        quickest = self.run.shortcut() if isinstance(self.run, Planned) else self.run
+        quickest = self.run.shortcut(args, kwargs) if isinstance(self.run, Planned | indirect.OnWhole) else self.run
         vars(self)["go"] = self.run_carefully if self.careful else quickest
         return result
 
@@ -209,9 +209,8 @@ def _run_unsettled(call: _Call, args: Args, kwargs: Kwargs, operands: list[Value
         _carry_known(call, args, kwargs, dict(zip(call.passed, known)), result)
     if schema.written:
         return result
-    node = _torch.current_node()
-    if schema.is_view and any(x.numel() != args[0].numel() for x in results(result)):
-        node = None  # a part of a tensor is no finished gradient, and a write to it must reach its base
+    # A write to a view must reach its base. But a matmul's backward ends by transposing the finished gradient.
+    node = _torch.current_node() if not schema.is_view or schema.name in ("t", "transpose") else None
     if node is not None and state.sync and not state.op and (gathered := gradients.forward_of(node).gathered):
         with on_behalf_of(call.op, call.layouts):
             result = pack(result, (gradients.scatter_early(x, gathered) for x in results(result)))

@@ -13,6 +13,7 @@ from hp.ops.meta import Operand, dense_strides
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
 from hp.runtime import rng
 from hp.runtime import value as values
+from hp.runtime.bindings import quickest
 from hp.runtime.pieces import Shards, neutral
 from hp.runtime.record import on_behalf_of
 from hp.runtime.tensor import wrap
@@ -48,15 +49,11 @@ def lanes_of(ins: Sequence[Any], outs: Sequence[Any], skip_empty: bool = False) 
 class Here:
     """A kernel's first argument; see `hp.ops.factors.Here`."""
 
-    __slots__ = ("coords", "ins", "outs", "shapes", "_call")
+    __slots__ = ("coords", "ins", "outs", "shape", "_call")
 
     def __init__(self, lane: Lane, call: Any) -> None:
-        self.coords, _, self.ins, self.outs, self.shapes, _ = lane
-        self._call = call
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.shapes[0]
+        self.coords, _, self.ins, self.outs, shapes, _ = lane
+        self.shape, self._call = shapes[0] if shapes else (), call
 
     def call(self, /, *operands: Any, **changes: Any) -> Any:
         schema, args, kwargs = self._call
@@ -105,9 +102,12 @@ class Planned:
             return self.writing(args, kwargs, operands)
         return self.wrapped(self.compute(args, kwargs, self.fetch(operands)))
 
-    def shortcut(self) -> Any:
+    def shortcut(self, args: Args, kwargs: Kwargs) -> Any:
         """The same as calling it, with less to decide, for the usual plan: one lane, one result and no moves."""
-        lane, kernel, positions, run, slow = self.lanes[0], self.plan.kernel, self.positions, self.run, self.__call__
+        lane, kernel, positions, slow = self.lanes[0], self.plan.kernel, self.positions, self.__call__
+        if self.written == [0] and self.schema.returned == ["self"] and positions and len(self.lanes) == 1:
+            if not (self.moves or self.plan.draws or lane.idle or kernel):
+                return in_place(quickest(self.schema.op, args, kwargs), positions, slow)
         odd = self.moves or self.written or self.plan.draws or lane.idle or (kernel and self.absent)
         if (
             odd
@@ -118,7 +118,7 @@ class Planned:
         ):
             return self
         schema, operand, offset, is_view = self.schema, self.operands[0], self.offsets[0], self.schema.is_view
-        in_inference = torch.is_inference_mode_enabled
+        in_inference, run = torch.is_inference_mode_enabled, quickest(schema.op, args, kwargs)
 
         def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
             local = list(args)
@@ -252,6 +252,22 @@ class Planned:
         if returned == ["self"]:
             return args[0]
         return own_arguments(self.schema, args, kwargs, None if all(returned) else self.wrapped(made))
+
+
+def in_place(run: Any, positions: list[int], slow: Any) -> Any:
+    """The quick way to run an op that writes to its first operand, on one shard of each."""
+
+    def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        local = list(args)
+        for position, value in zip(positions, operands):
+            if (value.root or value).link:
+                return slow(args, kwargs, operands)
+            local[position] = value.shards[0]
+        run(*local, **kwargs)
+        (operands[0].root or operands[0]).writes += 1
+        return args[0]
+
+    return quick
 
 
 def own_arguments(schema: Schema, args: Args, kwargs: Kwargs, result: Any) -> Any:

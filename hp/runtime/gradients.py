@@ -73,7 +73,10 @@ ACCUMULATES = (
 
 def add_terms(args: Any, kwargs: Any) -> Any:
     """A gradient plus a pending one stays pending: more terms may follow, as where a residual meets q, k and v."""
-    if kwargs or not all(isinstance(x, ShardedTensor) for x in args):
+    a, b = args
+    if kwargs or type(a) is not ShardedTensor or type(b) is not ShardedTensor:
+        return NotImplemented
+    if a._value.layout.pending == b._value.layout.pending:
         return NotImplemented
     done, term = sorted((x._value for x in args), key=lambda value: len(value.layout.pending))
     layout = term.layout

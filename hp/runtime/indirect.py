@@ -12,7 +12,8 @@ from hp.ops.factors import Kernel, Steps
 from hp.ops.meta import Operand
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
 from hp.runtime import value as values
-from hp.runtime.execute import Here, call_again, lanes_of, own_arguments
+from hp.runtime.bindings import quickest
+from hp.runtime.execute import Here, call_again, in_place, lanes_of, own_arguments
 from hp.runtime.record import note_fallback, on_behalf_of
 from hp.runtime.tensor import ShardedTensor, become, whole, wrap
 from hp.runtime.value import Plain, Value
@@ -130,30 +131,34 @@ class OnWhole:
         self.written = [self.present.index(i) for i in schema.writes(bound) if i in self.present]
         self.split = {layout.shape: layout.reduced for layout in reversed(layouts) if layout.split_axes}
         direct = [i for i, name in enumerate(schema.positional) if isinstance(bound[name], Operand)]
-        simple = len(direct) == len(self.present) and not self.written and not any(layout.axes for layout in layouts)
-        self.positions = direct if simple else None
-        self.run = _torch.fast(schema.op)
-        self.known: Operand | None = None  # its last result, which the next is likely to be like
+        self.positions = (
+            direct if len(direct) == len(self.present) and not any(layout.axes for layout in layouts) else None
+        )
+        self.made: Operand | None = None  # its last result
+
+    def shortcut(self, args: Args, kwargs: Kwargs) -> Any:
+        """The same as calling it, with less to decide, on replicated operands."""
+        positions, made, run = self.positions, self.made, quickest(self.schema.op, args, kwargs)
+        if positions and self.written == [0] and self.schema.returned == ["self"]:
+            return in_place(run, positions, self)
+        if not positions or not made or self.written or len(self.schema.returned) != 1 or made.layout.dtype.is_complex:
+            return self
+        shape, stride = made.layout.shape, made.stride
+
+        def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+            local = list(args)
+            for position, value in zip(positions, operands):
+                if (value.root or value).link:
+                    return self(args, kwargs, operands)
+                local[position] = value.shards[0]
+            result = run(*local, **kwargs)
+            if type(result) is torch.Tensor and result.stride() == stride and result.shape == shape:
+                return wrap(Value(made, (result,)))
+            return self.wrapped(result)
+
+        return quick
 
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
-        if self.positions is not None:
-            local = list(args)
-            for position, value in zip(self.positions, operands):
-                if (value.root or value).link:
-                    break
-                local[position] = value.shards[0]
-            else:
-                result = self.run(*local, **kwargs)
-                if self.known and result.stride() == self.known.stride and result.shape == self.known.layout.shape:
-                    return wrap(Value(self.known, (result,)))
-                result = self.wrapped(result)
-                if (
-                    type(result) is ShardedTensor
-                    and not result._value.layout.dtype.is_complex
-                    and self.schema.op.namespace == "aten"
-                ):
-                    self.known = result._value.operand
-                return result
         schema = self.schema
         if self.split:
             note_fallback(schema.op, self.layouts)
@@ -185,6 +190,7 @@ class OnWhole:
         value = Value(
             values.plain_operand(self.mesh, result.shape, result.stride(), result.dtype, result.device), (result,)
         )
+        self.made = value.operand
         if self.split and (like := self.split.get(value.layout.shape)):
             value = values.copy(value, like.replace(dtype=result.dtype))
         return wrap(value)

@@ -58,6 +58,8 @@ def place(tree: Any, mesh: Mesh, specs: Any, path: str, request: Request) -> Any
         if not isinstance(x, torch.Tensor) or spec is None:
             return x
         key = id(x), layout_for(x, mesh, spec)
+        if key[1] is layout_or_none(x):
+            return x
         if key not in done:
             done[key] = move(x, key[1], request)
         return done[key]

@@ -137,8 +137,8 @@ _make, _STRIDED = _torch.make_wrapper, torch.strided
 
 def wrap(value: Value) -> ShardedTensor:
     operand = value.operand
-    layout = operand.layout
-    x = _make(ShardedTensor, layout.shape, operand.stride, value.offset, None, layout.dtype, _STRIDED, operand.device)
+    layout, offset = operand.layout, value.offset or None  # torch parses None sooner than 0
+    x = _make(ShardedTensor, layout.shape, operand.stride, offset, None, layout.dtype, _STRIDED, operand.device)
     x._value = value
     return x
 
@@ -192,6 +192,8 @@ def unwrap(x: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
 
 def layout_or_none(x: Any) -> Layout | None:
     """The layout of `x` as the caller sees it, or None if it is not sharded."""
+    if type(x) is ShardedTensor:
+        return x._value.layout
     if not isinstance(x, torch.Tensor):
         return None
     inner, shown = unwrap(x)

@@ -89,12 +89,10 @@ def _recut(flat: Dim, old: Sequence[int], new: Sequence[int]) -> tuple[list[Dim]
 def view(x: Layout, *, op: Op, out: torch.Tensor) -> Plan:
     source, result = reshaped(x, out.shape)
 
-    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
-        if shard.numel() != math.prod(here.shape):  # a rank that doesn't own the one element
-            return shard.new_empty(here.shape)
-        return shard.reshape(here.shape) if op is aten._unsafe_view.default else shard.view(here.shape)
-
-    return Plan((source,), (result,), kernel)
+    if not result.ndim:  # a rank that doesn't own the one element holds scratch space
+        return Plan((source,), (result,), lambda _, shard: shard.view(()) if shard.numel() else shard.new_empty(()))
+    reshape = torch.Tensor.reshape if op is aten._unsafe_view.default else torch.Tensor.view
+    return Plan((source,), (result,), lambda here, shard: reshape(shard, *here.shape))
 
 
 @rule("expand")

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from hp import _torch
 from hp._torch import Op
-from hp.ops.schema import schema_of
 from hp.runtime import agree
 from hp.runtime.backends import backend_of
+from hp.runtime.bindings import quickest
 from hp.transforms.passes.simplify import RESHAPES
-from hp.transforms.program import Exchange, Node, Program, Var, mapped
+from hp.transforms.program import Exchange, Node, Program, Var
 
 aten = torch.ops.aten
 
@@ -28,47 +27,6 @@ def starter(exchange: Exchange) -> Callable[..., Any]:
         return backend_of(mesh).start_all(exchange.hops, shards, exchange.spare, label)
 
     return start
-
-
-class _Arrived(Exception):
-    pass
-
-
-class _Probe(_torch.TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise _Arrived(op, schema_of(op).bind(args, kwargs or {}))
-
-
-def _kind(item: Any) -> Any:
-    if isinstance(item, list | tuple):
-        return (list, *dict.fromkeys(map(_kind, item)))
-    return (Var, not item.shape, item.dtype) if isinstance(item, Var) else type(item)
-
-
-_bindings: dict[Any, Callable[..., Any]] = {}
-
-
-def _binding(node: Node) -> Callable[..., Any]:
-    """The quickest Python function that reaches this very op with these very arguments: each is tried, to see."""
-    op, schema = node.target, schema_of(node.target)
-    key = op, *map(_kind, node.args), *((name, _kind(item)) for name, item in node.kwargs.items())
-    if key not in _bindings:
-        _bindings[key] = _torch.fast(op)
-        args, kwargs = mapped(
-            lambda var: torch.empty(var.shape, dtype=var.dtype, device="meta"), (node.args, node.kwargs)
-        )
-        describe = lambda bound: repr(mapped(id, list(bound.values()), torch.Tensor))
-        for candidate in _torch.bindings(schema.name) if op.namespace == "aten" else []:
-            try:
-                with _torch.below_autograd(), _Probe():
-                    candidate(*args, **kwargs)
-            except _Arrived as call:
-                if call.args[0] is op and describe(call.args[1]) == describe(schema.bind(args, kwargs)):
-                    _bindings[key] = candidate
-                    break
-            except (TypeError, RuntimeError):
-                pass
-    return _bindings[key]
 
 
 class _Writer:
@@ -116,7 +74,7 @@ def build(program: Program) -> Callable[..., Any]:
         ):
             function = torch.reshape  # a real kernel may give other strides than its fake one did
         else:
-            function = _binding(node) if isinstance(node.target, Op) else node.target
+            function = quickest(node.target, node.args, node.kwargs) if isinstance(node.target, Op) else node.target
         lines.append("    " + writer.line(node, writer.constant(function)))
         if dead := [
             writer.names[var] for var in dict.fromkeys(node.reads + node.outs) if last[var] is node and var not in kept

@@ -99,6 +99,7 @@ def reuse_memory(program: Program) -> Program:
         elif spare and isinstance(node.out, Var) and not node.pinned and (form := _in_place(node.target)):
             args = node.args
             commutes = node.target in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
+            commutes &= len({var.dtype for var in node.reads}) == 1  # a wider 0-d operand is rounded only if first
             args = args[::-1] if commutes and args[0] not in spare else args
             if args[0] in spare and args[0].form == node.out.form:
                 new.stand_in(original.out, args[0])
