@@ -86,7 +86,8 @@ class JitTracer(Tracer):
         """Make a move once for neighbouring ops. Never across forward and backward: that would keep weights whole."""
         if origin is None or hop.kind not in ("all_gather", "all_to_all") or hop.source.dtype.is_complex:
             return super().collective(hop, shards, entry, origin)
-        root = origin.root or origin
+        if (root := origin.root or origin) in self.shared_roots:
+            return super().collective(hop, shards, entry, origin)
         key = self.places_of(root)[0], root.writes, origin.operand, origin.offset, hop, self.current_phase()
         step, place, moved = self._recent.get(key, (-_NEAR, None, ()))
         if len(self.steps) - step < _NEAR:

@@ -99,6 +99,16 @@ class Jitted:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(module := vars(self).get("__wrapped__"), torch.nn.Module) and not name.startswith("_"):
+            setattr(module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> Any:
+        """A copy traces for itself."""
+        return Jitted, (self.__wrapped__, self._compile)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         eager = functools.partial(self.__wrapped__, *args, **kwargs)
         if state.tracer:

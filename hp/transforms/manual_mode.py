@@ -4,7 +4,7 @@ Where a value that is the same on every rank meets one that varies, it is first 
 of that mark is a psum, which is what makes gradients the true ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def _is_tracked(x: torch.Tensor) -> bool:
 class ManualMode(TorchFunctionMode):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh = mesh
+        self.mesh, self.has_rows = mesh, False
         self.marked: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,30 +43,34 @@ class ManualMode(TorchFunctionMode):
             or _torch.is_internal(func)
         ):
             return func(*args, **kwargs)
+        self.refresh((args, kwargs))
         if name in ("__getitem__", "__setitem__") and (found := _varying_index(args[0], args[1])):
             return self._index_by_rank(func, args, *found)
         writes = name == "__setitem__" or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
-        target = args[0] if writes and args and isinstance(args[0], torch.Tensor) else None
-        out = self.call(func, args, kwargs, target)
-        if target is not None and (put_back := vars(_torch.base_of(target)).get("put_back")):
-            put_back(_torch.base_of(target))
+        targets = trees.tensors(args[:1] if writes or kwargs.get("inplace") else kwargs.get("out"))
+        out = self.call(func, args, kwargs, targets)
+        for base in map(_torch.base_of, targets):
+            if put_back := vars(base).get("put_back"):
+                put_back(base)
         given = [unwrap(x)[0] for x in trees.tensors((args, kwargs))]
         return trees.map_tensors(lambda x: self._local(x, given), out) if isinstance(out, torch.Tensor) else out
 
-    def call(self, func: Callable[..., Any], args: Any, kwargs: Any, target: torch.Tensor | None = None) -> Any:
+    def refresh(self, tree: Any) -> None:
+        """Bring up to date the rows that `_index_by_rank` copied, as if they were views."""
+        for base in map(_torch.base_of, trees.tensors(tree) if self.has_rows else ()):
+            if take_again := vars(base).get("take_again"):
+                take_again(base)
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: Any, targets: Sequence[torch.Tensor] = ()) -> Any:
         tensors = trees.tensors((args, kwargs))
         axes = frozenset().union(*(variation_of(x).varies for x in tensors))
-        if (
-            target is not None
-            and is_manual(target)
-            and _is_tracked(base := _torch.base_of(target))
-            and torch.is_grad_enabled()
-        ):
-            if missing := self.mesh.ordered(axes - variation_of(base).varies):
+        for base in (_torch.base_of(x) for x in targets if is_manual(x) and torch.is_grad_enabled()):
+            if _is_tracked(base) and (missing := self.mesh.ordered(axes - variation_of(base).varies)):
                 base.copy_(Primitive("vary", self.mesh, missing)(base.clone()))
+        written = set(map(id, targets))
         mixes = any(map(layout_or_none, tensors))
         args, kwargs = trees.map_tensors(
-            lambda x: x if x is target or not mixes else self._marked(x, axes), (args, kwargs)
+            lambda x: x if id(x) in written or not mixes else self._marked(x, axes), (args, kwargs)
         )
         return func(*args, **kwargs)
 
@@ -100,11 +104,24 @@ class ManualMode(TorchFunctionMode):
             index = torch.where(index < 0, index + x.shape[dim], index).long().view(1)
             row = x.index_select(dim, index)
 
-        def put_back(row: torch.Tensor) -> None:
-            with self:
-                x.index_copy_(dim, index, row)
+        seen, self.has_rows = _torch.version(x), True
 
-        vars(row)["put_back"] = put_back
+        def put_back(row: torch.Tensor) -> None:
+            nonlocal seen
+            with self:
+                x.index_copy_(dim, index, row.clone())  # autograd keeps it, and the row may be written again
+            seen = _torch.version(x)
+
+        def take_again(row: torch.Tensor) -> None:
+            nonlocal seen
+            self.refresh(x)
+            if seen != _torch.version(x):
+                seen = _torch.version(x)
+                with self:
+                    now = x.index_select(dim, index)
+                self.call(torch.Tensor.copy_, (row, now), {}, [row])
+
+        vars(row).update(put_back=put_back, take_again=take_again)
         with self:
             return func(row, (*key[:position], 0, *key[position + 1 :]), *args[2:])
 

@@ -27,9 +27,7 @@ def _check_even(layout: Layout) -> None:
         )
 
 
-def _enter(mesh: Mesh, x: Any, spec: P | None) -> Any:
-    if not isinstance(x, torch.Tensor):
-        return x
+def _enter(mesh: Mesh, x: torch.Tensor, spec: P | None) -> Any:
     if spec is None:
         spec = now.reduced.spec if (now := layout_or_none(x)) else P()
     if spec.partial:
@@ -98,13 +96,15 @@ def shard_map(
                     "Call the inner function itself."
                 )
             check_ranks(args, kwargs)
-            entered = []
+            entered: dict[Any, Any] = {}
 
             def enter(x: Any, spec: P | None) -> Any:
-                local = _enter(mesh, x, spec)
-                if local is not x:
-                    entered.append((x, local, spec, _torch.version(local)))
-                return local
+                if not isinstance(x, torch.Tensor):
+                    return x
+                if (id(x), spec) not in entered:  # a tensor that is passed twice is one tensor in the body too
+                    local = _enter(mesh, x, spec)
+                    entered[id(x), spec] = x, local, spec, _torch.version(local)
+                return entered[id(x), spec][1]
 
             local = trees.map_with_specs(enter, args, per_argument(in_specs, args), "args")
             mode = ManualMode(mesh)
@@ -115,7 +115,9 @@ def shard_map(
                 _torch.around_functions(functools.partial(_custom, mode)),
             ):
                 out = fn(*local, **kwargs)
-            for x, mine, spec, version in entered:
+            with state.set(manual=mesh):
+                mode.refresh(out)
+            for x, mine, spec, version in entered.values():
                 if _torch.version(mine) != version:
                     _write_back(x, _leave(mesh, check, mine, spec or getattr(layout_or_none(x), "spec", None)))
             return trees.map_with_specs(functools.partial(_leave, mesh, check), out, out_specs, "result")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from hp.transforms.passes import codegen, simplify
 from hp.transforms.program import Program, Var
 
 _REQUEST = Request("hp.jit")
+_CLOSURES = (types.FunctionType, types.GeneratorType, functools.partial)  # they may hold traced tensors, unseen
 
 
 def shards_of(tensors: Sequence[Any]) -> list[torch.Tensor]:
@@ -75,6 +77,7 @@ class Staged:
     def __init__(self, fn: Callable[..., Any], call: Any, given: list[torch.Tensor], compile: bool) -> None:
         self.tracer = tracer = JitTracer()
         self.compile, self.watch = compile, tracer.watch
+        self.autocast = [(d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in ("cpu", "cuda")]
         tracer.watch.add(fn, "the function")
         for path, leaf in trees.named_leaves(call[0], "args") + trees.named_leaves(call[1], "kwargs"):
             tracer.watch.add(leaf, path)
@@ -92,7 +95,8 @@ class Staged:
         self.differentiable = any(self.live)
         # Autograd's account of writes and aliases that cross the boundary can't be replayed. Such a call runs eagerly.
         crossing = any(self.inputs[i].requires_grad for i in self.rewritten) or any(not x.is_leaf for x in self.tracked)
-        self.replayable = tracer.replayable and not crossing and not (self.differentiable and self.outputs.alias_inputs)
+        aliased = self.differentiable and (self.outputs.alias_inputs or self.results_alias)
+        self.replayable = tracer.replayable and not crossing and not aliased
         self._finish()
 
     def _stand_in(self, x: torch.Tensor) -> torch.Tensor:
@@ -112,18 +116,26 @@ class Staged:
         histories = [x.grad_fn for x in inner.values()]
         args, kwargs = trees.map_tensors(lambda x: inner[id(x)], call)
         before = trees.leaves((args, kwargs))
+        versions = _versions(list(inner.values()))
         with tracer.guarding():
             out = fn(*args, **kwargs)
         after = trees.leaves((args, kwargs))
         tracer.replayable &= len(before) == len(after) and all(a is b for a, b in zip(before, after))
+        tracer.replayable &= all(x.requires_grad == inner[id(x)].requires_grad for x in given)
+        tracer.replayable &= not any(isinstance(leaf, _CLOSURES) for leaf in trees.leaves(out))
         found: dict[int, torch.Tensor] = {}
         self.rebuild = template(out, found)
         self.made = [tracer.adopted(x) for x in found.values()]
         self.inputs = [*inner.values(), *(x for x, _ in tracer.captured.values())]
+        # Some writes leave the version alone, such as batch norm's to the statistics that its backward saves.
+        pairs = zip([*versions, *tracer.versions.values()], _versions(self.inputs))
+        self.bumped = [i for i, (old, new) in enumerate(pairs) if old != new]
         self.outputs = Outputs(tracer, self.made, self.inputs)
         self.rewritten = [i for i, (x, old) in enumerate(zip(inner.values(), histories)) if x.grad_fn is not old]
         self.live = [x.requires_grad and not any(x is y for y in self.inputs) for x in self.made]
         self.wanted = tracer.places([*self.made, *self.inputs])
+        bases = [id(_torch.base_of(x)) for x, live in zip(self.made, self.live) if live]
+        self.results_alias = len(set(bases)) < len(bases)
 
     def _input_vars(self) -> list[list[Var]]:
         tracer = self.tracer
@@ -135,7 +147,12 @@ class Staged:
         nodes, fallbacks = list(tracer.nodes), list(tracer.log.fallbacks)
         self.saved: list[Var] = []
         if self.replayable and self.differentiable:
-            self._backward(tuple(self.live), first=True)
+            try:
+                self._backward(tuple(self.live), first=True)
+            except RuntimeError as error:
+                if "use_reentrant=True" not in str(error):
+                    raise
+                self.replayable = False  # such a checkpoint's backward calls `.backward()`
             self.captured = [x for x, _ in tracer.captured.values()]
         groups = self._input_vars()
         program = Program([var for group in groups for var in group], nodes, self.outputs.vars + self.saved)
@@ -154,7 +171,7 @@ class Staged:
             for k, x in enumerate(self.made)
             if tracer.owns(x) and any(tracer.var(s).storage in kept for s in shards_of([x]))
         ]
-        self.uses_offsets = any("as_strided" in str(node.target) for node in program.nodes)
+        self.uses_offsets = self.outputs.alias_inputs or any("as_strided" in str(node.target) for node in program.nodes)
         self.meshes = {layout.mesh for x in [*self.inputs, *self.made] if (layout := layout_or_none(x))}
         if not self.differentiable:
             del self.tracer, self.made
@@ -179,6 +196,11 @@ class Staged:
             ]
             grads = torch.autograd.grad(outs, sources, cotangents, retain_graph=True, allow_unused=True)
             placed = {id(x): _like(grad, x) for x, grad in zip(sources, grads) if grad is not None}
+            # Autograd keeps what it is handed as `.grad`, and adds to it in place, so each needs its own memory.
+            taken = set(tracer.places(cotangents))
+            for key, grad in placed.items():
+                placed[key] = grad if taken.isdisjoint(places := tracer.places([grad])) else grad.clone()
+                taken.update(places)
             outputs = Outputs(tracer, list(placed.values()), [])
             wanted = tracer.places([*placed.values(), *self.inputs])
         given = [tracer.var(shard) for shard in shards_of(cotangents)]
@@ -224,8 +246,9 @@ class Staged:
 
     def run(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
         flat = self.forward(shards_of(inputs))
-        for i in self.written:
+        for i in self.bumped:
             torch.autograd.graph.increment_version(inputs[i])
+        for i in self.written:
             if isinstance(x := inputs[i], ShardedTensor):
                 values.wrote(x._value)
         return self.outputs.build(inputs, flat), flat[len(self.outputs.vars) :]
@@ -243,6 +266,24 @@ def _like(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return grad if layout and not state.sync else move(grad, layout and layout.reduced, _REQUEST)
 
 
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    with _torch.no_torch_function():
+        return list(map(_torch.version, tensors))
+
+
+class _Gate(torch.autograd.Function):
+    """Lets no gradient through while `shut` has an item."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, shut: list[bool]) -> torch.Tensor:
+        ctx.shut = shut
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return None if ctx.shut else grad, None
+
+
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, staged: Staged, eager: Callable[[], Any], *inputs: torch.Tensor) -> Any:
@@ -256,7 +297,7 @@ class _Call(torch.autograd.Function):
         )
         ctx.mark_non_differentiable(*(x for x, live in zip(made, staged.live) if not live))
         ctx.set_materialize_grads(False)
-        ctx.staged, ctx.eager, ctx.inputs = staged, eager, inputs
+        ctx.staged, ctx.eager, ctx.inputs, ctx.versions = staged, eager, inputs, _versions(inputs)
         return tuple(made)
 
     @staticmethod
@@ -296,10 +337,23 @@ def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
             "create_graph=True through hp.jit runs the function again, which would repeat its writes or random draws. "
             "Take the first derivative inside the jitted function, or call the function without jit."
         )
-    template(ctx.eager(), made := dict[int, torch.Tensor]())
+    if cause := staged.watch.change() or (_versions(ctx.inputs) != ctx.versions and "one of its tensors"):
+        raise ShardingError(
+            f"create_graph=True through hp.jit runs the function again, but {cause} has changed since the call. "
+            "Take the derivative before that change."
+        )
+    # One input may be made from another. That path is for the caller's backward to follow, not for this one.
+    given, shut = ctx.inputs[: len(staged.arguments)], [True]
+    gated = {id(x): _Gate.apply(x, shut) if x.requires_grad else x for x in given}
+    args, kwargs = trees.map_tensors(lambda x: gated[id(x)], (ctx.eager.args, ctx.eager.keywords))
+    with contextlib.ExitStack() as stack:
+        for device, dtype, enabled in staged.autocast:
+            stack.enter_context(torch.autocast(device, dtype, enabled))
+        template(ctx.eager.func(*args, **kwargs), made := dict[int, torch.Tensor]())
     pairs = [(x, grad) for x, grad, live in zip(made.values(), grads, staged.live) if live and grad is not None]
-    sources = [x for x in ctx.inputs if x.requires_grad]
-    found = iter(
-        torch.autograd.grad([x for x, _ in pairs], sources, [g for _, g in pairs], create_graph=True, allow_unused=True)
-    )
-    return [next(found) if x.requires_grad else None for x in ctx.inputs]
+    inputs = [*gated.values(), *ctx.inputs[len(given) :]]
+    outs, cotangents, sources = [x for x, _ in pairs], [g for _, g in pairs], [x for x in inputs if x.requires_grad]
+    with _torch.as_they_were(sources, _versions(sources)):  # their hooks run in the caller's backward
+        found = iter(torch.autograd.grad(outs, sources, cotangents, create_graph=True, allow_unused=True))
+    shut.clear()
+    return [next(found) if x.requires_grad else None for x in inputs]

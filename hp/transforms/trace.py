@@ -42,6 +42,8 @@ class Tracer(_torch.TorchDispatchMode):
         self.memory: list[tuple[Storage, int]] = []  # each allocation (+1) and release (-1), as an eager run has them
         self.moved: weakref.WeakKeyDictionary[Value, Layout] = weakref.WeakKeyDictionary()  # where each went first
         self.grads: list[tuple[torch.Tensor, Any]] = []  # captured leaves, and the gradients that they came with
+        self.versions: dict[int, int] = {}  # by id: the version that a captured tensor came with
+        self.shared_roots: set[Value] = set()  # those of several inputs, whose offsets may differ on another call
         self.replayable = True
         self._bases: dict[Any, torch.Tensor] = {}
         self._alive: list[Any] = []
@@ -101,6 +103,8 @@ class Tracer(_torch.TorchDispatchMode):
         new = Value(Operand(real.layout, real.operand.stride, shards[0].device), shards)
         root = real.root or real
         new.offset = real.offset
+        if root in self._roots:
+            self.shared_roots.add(self._roots[root])
         if root is real and root not in self._roots:
             self._roots[root] = new
         else:
@@ -142,6 +146,7 @@ class Tracer(_torch.TorchDispatchMode):
                 )
             self.captured[id(x)] = x, self.twin(x._value) if isinstance(x, ShardedTensor) else self.fake(x)
             with _torch.no_torch_function_at_all():
+                self.versions[id(x)] = _torch.version(x)
                 self.grads += [(x, x.grad)] if x.is_leaf and x.requires_grad else []
             if isinstance(x, ShardedTensor):
                 self._real[id(x)], x._value = x._value, self.captured[id(x)][1]
@@ -163,6 +168,11 @@ class Tracer(_torch.TorchDispatchMode):
     # Variables
 
     def declare(self, fake: torch.Tensor, external: bool = False) -> Var:
+        if fake.layout != torch.strided:
+            raise ShardingError(
+                f"{user_line()} makes a sparse tensor or gradient, which {self.name} can't trace. "
+                "Use a dense one, as with nn.Embedding's sparse=False."
+            )
         with _torch.no_modes(), _torch.below_autograd():
             memory: Any = fake.untyped_storage()
             if not hasattr(memory, "record"):
@@ -213,6 +223,12 @@ class Tracer(_torch.TorchDispatchMode):
             self._written[self.places_of(value)[0]] = step, (value.root or value).writes
             self._note_ranks(value.layout, value.shards)
 
+    def _last_written(self, value: Value) -> int | None:
+        """The step, unless the write came by a way that isn't noted, such as through a mirror."""
+        root = value.root or value
+        step, writes = self._written.get(self.places_of(value)[0], (None, None))
+        return step if writes == root.writes and not root.link else None
+
     def _note_ranks(self, layout: Layout, shards: Shards) -> None:
         for coords, shard in zip(layout.mesh.slots(layout.axes), shards):
             storage = self.var(shard).storage
@@ -247,7 +263,9 @@ class Tracer(_torch.TorchDispatchMode):
         step.pinned |= any(not isinstance(x, torch.Tensor | None) for x in results(out)) or not step.writes
         ready = len(self.steps) - 1
         if name in _SCALINGS and len(step.reads) == 1 and all(node.target is name for node in self.nodes[first:]):
-            ready = self._written.get(step.reads[0], (ready,))[0]  # it can come forward with a reduction of its result
+            # It can come forward with a reduction of its result.
+            last = self._last_written(operands[0]._value) if isinstance(operands[0], ShardedTensor) else None
+            ready = ready if last is None else last
         self._note_written([x._value for x in (*written, *new) if isinstance(x, ShardedTensor)], ready)
         self.describe(step, operands, made)
         return out
@@ -260,11 +278,10 @@ class Tracer(_torch.TorchDispatchMode):
         if not self._depth:
             self.steps.append(Step("collective", [], pinned=True))
         ready = None
-        if origin and not (root := origin.root or origin).link:
+        if origin and not (origin.root or origin).link:
             if hop.kind in ("all_reduce", "reduce_scatter", "broadcast"):  # later reads use what it remembers
                 self.steps[-1].writes += self.places_of(origin)
-            step, writes = self._written.get(self.places_of(origin)[0], (None, None))
-            ready = step if writes == root.writes else None
+            ready = self._last_written(origin)
         with _torch.no_modes(), _torch.below_autograd(), self.fakes:
             new = values.blank(Operand(hop.target), shards[0]).shards
         self.emit(Exchange((hop,), entry, ready), [[list(map(self.var, shards))]], {}, [list(map(self.declare, new))])

@@ -1,9 +1,11 @@
 """The Python state that a traced function can see, so that a change to it means a new trace."""
 
+import collections
 import dis
 import functools
 import itertools
 import operator
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable
@@ -17,7 +19,8 @@ from hp.layout.frozen import Frozen
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _DEEPEST, _LONGEST = 5, 10_000
 _ATOMS = (bool, int, float, complex, str, bytes, type(None))
-_OPAQUE = (*_ATOMS, torch.Tensor, Frozen, type, types.ModuleType, _torch.Op, _torch.Packet)
+_OPAQUE = (*_ATOMS, torch.Tensor, Frozen, _torch.Op, _torch.Packet)
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 class Slot:
@@ -40,16 +43,18 @@ def _contents(cell: Any) -> list[Any]:
         return []
 
 
-def _names(code: types.CodeType) -> set[str]:
+def _names(code: types.CodeType, kinds: tuple[str, ...] = ("_GLOBAL",)) -> set[str]:
     """The globals that it uses. `co_names` has attributes too, and `out.loss` says nothing of a global `loss`."""
-    own = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    return own.union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+    own = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(kinds)}
+    return own.union(*(_names(inner, kinds) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 class Watch:
     def __init__(self) -> None:
         self.slots: list[Slot] = []
-        self._visited: dict[int, Any] = {}
+        self._visited: dict[Any, Any] = {}
+        self._namespaces: list[Any] = []  # the user's classes and Python modules
+        self._attributes = {"forward", "backward", "__call__"}  # the names that the watched code may look up in them
 
     def add(self, item: Any, name: str, depth: int = 0) -> None:
         """Watch what `item` holds: a function's free variables, an object's attributes, a container's items."""
@@ -57,16 +62,30 @@ class Watch:
             return
         self._visited[id(item)] = item
         inner: Iterable[Any] = ()
-        if isinstance(item, torch.nn.Module):
+        for kind in filter(_is_users, type(item).__mro__):
+            self.add(kind, name, depth)
+            for key, member in vars(kind).items():
+                if isinstance(member, types.MemberDescriptorType):  # one of `__slots__`
+                    self._attribute(item, key, depth)
+        if isinstance(item, type | types.ModuleType):
+            self._namespaces += filter(_is_users, item.__mro__ if isinstance(item, type) else [item])
+            self._look_up(depth)
+        elif isinstance(item, torch.nn.Module):
             for table in (vars(item), *_torch.module_tables(item)):
                 self._container(table, f"an attribute of the {type(item).__name__} in {name}")
             for child in item.children():
                 self.add(child, name, depth)
-            inner = [type(item).forward, *(value for key, value in vars(item).items() if not key.startswith("_"))]
-        elif isinstance(item, dict | list):
+            inner = [type(item).forward, *(value for key, value in vars(item).items() if key not in _OF_EVERY_MODULE)]
+        elif isinstance(item, dict | list | set | collections.deque):
+            if isinstance(item, dict) and len(item) <= _LONGEST:
+                self.slots.append(Slot(name, item.keys, lambda: None))
             inner = self._container(item, name) if len(item) <= _LONGEST else ()
         elif isinstance(item, tuple):
             inner = item[:_LONGEST]
+        elif hasattr(type(item), "__array_interface__") and hasattr(item, "tobytes"):
+            self.slots += [Slot(name, lambda: [item.tobytes()], lambda: None)] if item.size <= _LONGEST else []
+        elif isinstance(item, property):
+            inner = [item.fget]
         elif isinstance(item, functools.partial):
             inner = item.func, item.args, item.keywords
         elif isinstance(item, types.MethodType):
@@ -82,9 +101,24 @@ class Watch:
 
     def _container(self, table: Any, name: str) -> list[Any]:
         before = table.copy()
-        restore = lambda: (table.clear(), table.update(before) if isinstance(table, dict) else table.extend(before))
+        restore = lambda: (table.clear(), (getattr(table, "extend", None) or table.update)(before))
         self.slots.append(Slot(name, table.values if isinstance(table, dict) else table.__iter__, restore))
         return self.slots[-1].seen
+
+    def _attribute(self, owner: Any, key: str, depth: int) -> None:
+        # `getattr` on a class would make a new bound method each time.
+        find = vars(owner).get if isinstance(owner, type) else lambda key: getattr(owner, key, None)
+        name, value = f"the attribute {key!r}", find(key)
+        self.slots.append(Slot(name, functools.partial(map, find, [key]), lambda: setattr(owner, key, value)))
+        value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+        self.add(value, name, depth + (not callable(value)))
+
+    def _look_up(self, depth: int) -> None:
+        for owner in self._namespaces:
+            for key in sorted(self._attributes & vars(owner).keys()):
+                if (id(owner), key) not in self._visited:
+                    self._visited[id(owner), key] = owner
+                    self._attribute(owner, key, depth)
 
     def _function(self, fn: Any, depth: int) -> None:
         found = []
@@ -98,6 +132,10 @@ class Watch:
         for slot in found:
             for value in slot.seen:
                 self.add(value, slot.name, depth + (not callable(value)))
+        if not _is_library(fn):
+            self.add((*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()), "a default argument", depth)
+            self._attributes |= _names(fn.__code__, ("_ATTR", "_METHOD")) - {"__init__"}
+            self._look_up(depth)
 
     def settle(self) -> list[Slot]:
         """After the trace: stop watching what the function itself changed, such as a counter, and return that."""
@@ -116,6 +154,13 @@ class Watch:
         if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
             return None
         return next((slot.name for slot in self.slots if slot.changed()), None)
+
+
+def _is_users(owner: Any) -> bool:
+    """Whether a class or a Python module is neither installed, nor Python's, nor hp's."""
+    name = str(owner.__module__ if isinstance(owner, type) else owner.__name__)
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name.partition(".")[0] not in ("hp", "torch", *sys.stdlib_module_names) and not file.startswith(_LIBRARIES)
 
 
 def _is_library(fn: Any) -> bool:

@@ -1,3 +1,7 @@
+import collections
+import copy
+import functools
+import types
 import warnings
 
 import pytest
@@ -248,3 +252,158 @@ def test_a_kernel_that_looks_at_grad_mode_is_replayed(spec):
     lstm, x = torch.nn.LSTM(3, 4), torch.randn(5, 6, 3)
     gradient = lambda fn, x: torch.autograd.grad(fn(x)[0].sum(), lstm.weight_hh_l0)
     assert_equal(gradient(hp.jit(lstm), put(x, *spec)), gradient(lstm, x))
+
+
+def test_gradients_never_share_memory():
+    a, b, cotangent = (put(torch.ones(4, requires_grad=grad), "x") for grad in (True, True, False))
+    fn = hp.jit(lambda a, b: (a + b) * 2)
+    for _ in range(3):
+        fn(a, b).sum().backward()
+    assert a.grad.tolist() == b.grad.tolist() == [6.0] * 4
+    a.grad, fn = None, hp.jit(lambda a: a + 1)
+    for _ in range(3):
+        fn(a).backward(cotangent)
+    assert (a.grad.tolist(), cotangent.tolist()) == ([3.0] * 4, [1.0] * 4)
+
+
+def test_a_write_to_one_result_reaches_the_gradient_of_its_alias():
+    x = put(torch.ones(4, 2, requires_grad=True), "x")
+    whole, column = hp.jit(lambda x: (y := x * 2, y[:, 0]))(x)
+    whole.mul_(3)
+    column.sum().backward()
+    assert x.grad.tolist() == [[6.0, 0.0]] * 4
+
+
+def test_create_graph_counts_each_path_and_hook_once():
+    def run(stage, w):
+        w.register_hook(lambda grad: 2 * grad)
+        with torch.autocast("cpu"):
+            out = stage(lambda a, b: (a @ b).float() * w)(w, w.sin())
+        (grad,) = torch.autograd.grad(out.sum(), w, create_graph=True)
+        return grad, torch.autograd.grad(grad.sum(), w)
+
+    plain = torch.randn(4, 4, requires_grad=True)
+    assert_equal(run(hp.jit, put(plain)), run(lambda fn: fn, plain))
+
+
+@pytest.mark.parametrize("change", [lambda x, scales: x.detach().add_(1), lambda x, scales: scales.append(2)])
+def test_create_graph_refuses_what_has_changed_since_the_call(change):
+    x, scales = put(torch.ones(4, requires_grad=True), "x"), [1]
+    out = hp.jit(lambda x: (x * scales[-1]).exp().sum())(x)
+    change(x, scales)
+    with pytest.raises(ShardingError, match="has changed since the call"):
+        torch.autograd.grad(out, x, create_graph=True)
+
+
+def test_a_reentrant_checkpoint_gives_its_gradients():
+    w, x = (put(torch.full((4,), n, requires_grad=True), "x") for n in (2.0, 3.0))
+    hp.jit(lambda x: checkpoint(lambda y: y * w, x, use_reentrant=True))(x).sum().backward()
+    assert (w.grad.tolist(), x.grad.tolist()) == ([3.0] * 4, [2.0] * 4)
+
+
+def test_a_sparse_gradient_is_refused():
+    with pytest.raises(ShardingError, match="sparse=False"):
+        hp.jit(torch.nn.Embedding(4, 2, sparse=True))(torch.tensor([1]))
+
+
+def test_python_state_is_watched_wherever_it_is_kept():
+    class Slotted:
+        __slots__ = ("n",)
+
+    class Model(torch.nn.Module):
+        n = 0
+
+        def helper(self, default={"n": 0}):  # noqa: B006
+            return default["n"] + variable + len(flags) + slotted.n + settings.n + self._private["n"] + self.n
+
+        def forward(self, x):
+            traces.append(1)
+            return x + self.helper() + torch.from_numpy(array)
+
+    model, slotted, settings, flags, traces = Model(), Slotted(), types.ModuleType("settings"), set(), []
+    variable = slotted.n = settings.n = 0
+    model._private, array = {"n": 0}, torch.zeros(4).numpy()
+    fn, x = hp.jit(model), put(torch.zeros(4), "x")
+    changes = [
+        lambda: None,
+        lambda: flags.add("on"),
+        lambda: array.fill(1),
+        lambda: model._private.update(n=1),
+        lambda: Model.helper.__defaults__[0].update(n=1),
+        *(functools.partial(setattr, owner, "n", 1) for owner in (Model, slotted, settings)),
+    ]
+    with warnings.catch_warnings(action="ignore"):
+        for total, change in enumerate(changes):
+            change()
+            assert fn(x).tolist() == fn(x).tolist() == [total] * 4 and len(traces) == total + 1
+        variable = 10
+        assert fn(x).tolist() == [17.0] * 4
+
+
+def test_a_jitted_module_takes_attributes_and_can_be_copied():
+    fn, x = hp.jit(torch.nn.LeakyReLU(2.0)), put(-torch.ones(4), "x")
+    fn(x)
+    other = copy.deepcopy(fn)
+    other.negative_slope = 3.0
+    assert (fn(x).tolist(), other(x).tolist()) == ([-2.0] * 4, [-3.0] * 4)
+
+
+def test_keys_and_queues_are_watched():
+    table, queue, x = {"a": 0}, collections.deque(), put(torch.zeros(4), "x")
+    fn = hp.jit(lambda x: x + ("b" in table) + len(queue))
+    fn(x)
+    table["b"] = table.pop("a")
+    assert fn(x).tolist() == [1.0] * 4
+    queue.append(0)
+    assert fn(x).tolist() == [2.0] * 4
+
+
+def test_a_reduction_starts_after_a_write_through_a_mirror():
+    def fn(a, b):
+        (y := a @ b).diagonal().zero_()
+        return hp.gather(y * 2)
+
+    a, b = torch.randn(2, 4, 4)
+    assert_equal(hp.jit(fn)(put(a, "y", "x", mesh=square()), put(b, "x", mesh=square())), fn(a, b))
+
+
+def test_views_of_one_tensor_may_move_between_calls():
+    fn, x = hp.jit(lambda a, b: (a.cummax(0)[0], b.cummax(0)[0])), put(plain := torch.randn(4, 3), "x")
+    first = hp.jit(lambda a: a[:, 0])
+    for i in range(3):
+        assert_equal(fn(x[:, 0], x[:, i]), fn(plain[:, 0], plain[:, i]))
+        assert_equal(fn(x[:, 0], first(x[:, i : i + 1])), fn(plain[:, 0], plain[:, i]))
+        assert first(x[:, i : i + 1]).storage_offset() == x[:, i].storage_offset()
+
+
+@pytest.mark.parametrize("spec", [(), ("x",)])
+def test_batch_norm_runs_twice_before_one_backward(spec):
+    def grads(stage, place):
+        torch.manual_seed(0)
+        fn = stage(norm := torch.nn.BatchNorm1d(4))
+        sum(fn(place(x)).sin().sum() for x in torch.randn(2, 8, 4)).backward()
+        return norm.weight.grad, norm.running_var
+
+    assert_equal(grads(hp.jit, lambda x: put(x, *spec)), grads(lambda fn: fn, lambda x: x))
+
+
+def test_a_jitted_write_is_caught_by_an_earlier_graph():
+    w, x = put(torch.ones(4, requires_grad=True), "x"), put(torch.ones(4), "x")
+    for write in (hp.jit(lambda: x.add_(1)), functools.partial(hp.jit(lambda x: x.add_(1)), x)):
+        write()
+        out = (w * x).sum()
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.backward()
+
+
+def test_reusing_memory_rounds_a_wider_scalar_as_torch_does():
+    fn, x, scale = lambda x, scale: scale * (x + 1), torch.randn(64).bfloat16(), torch.tensor(3.3129)
+    assert_equal(hp.jit(fn)(put(x, "x"), scale), fn(x, scale), rtol=0, atol=0)
+
+
+def test_a_returned_function_and_a_new_requires_grad_work():
+    x = put(torch.zeros(4), "x")
+    assert hp.jit(lambda x: torch.func.vjp(torch.sin, x))(x)[1](x + 2)[0].tolist() == [2.0] * 4
+    hp.jit(lambda x: x.requires_grad_().sin().sum())(x).backward()
+    assert x.grad.tolist() == [1.0] * 4

@@ -142,3 +142,37 @@ def test_bad_calls_are_refused_and_check_false_trusts_the_claim():
         hp.shard_map(line(), P("x"), P("x"))(torch.sin)(torch.ones(7))
     trusted = hp.shard_map(line(), P("x"), P(), check=False)(lambda x: x * hp.psum(x, "x").item())
     assert trusted(torch.ones(4)).tolist() == [4.0]
+
+
+def test_a_list_op_writes_to_a_replicated_value():
+    @hp.shard_map(line(), (P("x"), P()), P("x"))
+    def body(x, w):
+        total = w * 2
+        torch._foreach_add_([total], [x])
+        return total
+
+    x, w = torch.arange(4.0, requires_grad=True), torch.ones(1, requires_grad=True)
+    (out := body(x, w)).sum().backward()
+    assert (out.tolist(), x.grad.tolist(), w.grad.tolist()) == ([2.0, 3.0, 4.0, 5.0], [1.0] * 4, [8.0])
+
+
+def test_a_tensor_passed_twice_is_one_tensor():
+    x = torch.arange(4.0)
+    out = hp.shard_map(line(), P("x"), P("x"))(lambda a, b: a.add_(1) + b.add_(1))(x, x)
+    assert (out.tolist(), x.tolist()) == ([4.0, 6.0, 8.0, 10.0], [2.0, 3.0, 4.0, 5.0])
+
+
+@pytest.mark.parametrize("stage", [hp.jit, lambda fn: fn])
+def test_a_ranks_own_row_follows_later_writes(stage):
+    @hp.shard_map(line(), P(), P("x"))
+    def body(w):
+        table = w * 1
+        row = table[hp.axis_index("x")]
+        table.add_(10)
+        row.mul_(2)
+        table.add_(100)
+        return row
+
+    w = torch.arange(4.0, requires_grad=True)
+    (out := stage(body)(w[:, None])).sum().backward()
+    assert (out.tolist(), w.grad.tolist()) == ([120.0, 122.0, 124.0, 126.0], [2.0] * 4)
