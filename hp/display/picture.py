@@ -11,7 +11,7 @@ from hp.display.words import counted, printable, size
 from hp.layout import Coords, Dim, Factor, Layout, Mesh
 
 _MOST_ROWS, _MOST_COLUMNS = 16, 12
-_LONGEST_LABEL = 18  # beyond it, only a block's first and last ranks are named
+_LONGEST_LABEL = 19  # beyond it, only a block's first and last ranks are named
 _MOST_LISTED = 64  # the largest mesh whose empty ranks are named
 
 

@@ -86,6 +86,7 @@ def draw(picture: Picture) -> str:
     parts += [_text(_MARGIN, ys[-1] + 10 + _LINE * i, note, "start") for i, note in enumerate(notes)]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="Menlo, Consolas, DejaVu Sans Mono, monospace" font-size="12">'
+        f'viewBox="0 0 {width} {height}" style="max-width:100%;height:auto" '
+        'font-family="Menlo, Consolas, DejaVu Sans Mono, monospace" font-size="12">'
         f"{''.join(parts)}</svg>"
     )

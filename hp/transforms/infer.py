@@ -39,8 +39,9 @@ class Guesser(Tracer):
         slots = schema.operands(bound)
         tensors = trees.tensors(slots)
         if tensors and all(isinstance(x, ShardedTensor) and not x._value.layout.axes for x in tensors):
-            operands = trees.map_tensors(lambda x: self.adopted(x)._value.operand, slots)  # a stand-in is not on meta
-            planner.check(op, schema.with_operands(bound, operands))
+            for x in tensors:
+                self.adopted(x)  # a meta tensor's stand-in is on the same device as the others
+            planner.check(op, schema.with_operands(bound, trees.map_tensors(lambda x: x._value.operand, slots)))
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:

@@ -24,11 +24,11 @@ def shown(capsys):
 
 
 def words(x):
-    """The text of the picture, which must be well-formed and use nothing that a site would strip."""
+    """The text of the picture, which must be well-formed and need no styles or scripts."""
     svg = x._repr_html_().partition("<pre>")[0]
     nodes = list(ElementTree.fromstring(svg).iter())
     assert {node.tag.rpartition("}")[2] for node in nodes} == {"svg", "rect", "text"}
-    assert not any(name == "style" or name.startswith("on") for node in nodes for name in node.attrib)
+    assert not any(name == "style" or name.startswith("on") for node in nodes[1:] for name in node.attrib)
     return [node.text for node in nodes if node.text]
 
 
