@@ -237,6 +237,13 @@ def guard_set_data(test: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
         _aten.impl(_SHALLOW_COPY, test, key)
 
 
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """Where torch.distributed.checkpoint finds a record."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
 def can_swap(tensor: Any) -> bool:
     """Whether `swap` can replace its contents: nothing but Python names, and autograd's leaf node, holds it."""
     return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1 + tensor.requires_grad
