@@ -376,15 +376,15 @@ def test_views_of_one_tensor_may_move_between_calls():
         assert first(x[:, i : i + 1]).storage_offset() == x[:, i].storage_offset()
 
 
-@pytest.mark.parametrize("spec", [(), ("x",)])
-def test_batch_norm_runs_twice_before_one_backward(spec):
+@pytest.mark.parametrize("spec, compile", [((), False), (("x",), False), ((), True)])
+def test_batch_norm_runs_twice_before_one_backward(spec, compile):
     def grads(stage, place):
         torch.manual_seed(0)
         fn = stage(norm := torch.nn.BatchNorm1d(4))
         sum(fn(place(x)).sin().sum() for x in torch.randn(2, 8, 4)).backward()
         return norm.weight.grad, norm.running_var
 
-    assert_equal(grads(hp.jit, lambda x: put(x, *spec)), grads(lambda fn: fn, lambda x: x))
+    assert_equal(grads(hp.jit(compile=compile), lambda x: put(x, *spec)), grads(lambda fn: fn, lambda x: x))
 
 
 def test_a_jitted_write_is_caught_by_an_earlier_graph():

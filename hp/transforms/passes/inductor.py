@@ -115,8 +115,13 @@ def build(program: Program) -> Callable[..., Any]:
         compiled = _torch.inductor(_graph(program), examples)
 
     exchange = next((node.target for node in program.nodes if isinstance(node.target, Exchange)), None)
+    storages = {storage for node in program.nodes for storage in node.writes}
+    written = [i for i, var in enumerate(program.inputs) if var.storage in storages]
 
     def run(inputs: list[torch.Tensor]) -> Any:
+        inputs = list(inputs)
+        for i in written:  # Inductor would bump each one's version, even where an eager run doesn't
+            inputs[i] = inputs[i].data
         try:
             return compiled(*inputs)[:-1]
         except RuntimeError as error:
