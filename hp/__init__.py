@@ -26,7 +26,18 @@ from hp.runtime.place import (
 from hp.runtime.record import record
 from hp.runtime.tensor import ShardedTensor
 from hp.transforms import pure as _pure  # noqa: F401 (it fills hp.ops)
-from hp.transforms.collectives import all_gather, all_to_all, axis_index, axis_size, pmax, pmean, pmin, ppermute, psum, psum_scatter
+from hp.transforms.collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    psum_scatter,
+)
 from hp.transforms.explain import explain
 from hp.transforms.infer import infer
 from hp.transforms.jit import jit

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as Packet
 from torch._subclasses.fake_tensor import (
@@ -271,3 +272,14 @@ def no_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(outer):
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
+def no_recompute_check() -> Iterator[None]:
+    """Checkpointing compares what it recomputes with what it saw: a meta weight's device would not match."""
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    before, checks["default"] = checks["default"], checks["none"]
+    try:
+        yield
+    finally:
+        checks["default"] = before

@@ -123,7 +123,8 @@ def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Mod
             )
         )
         now: dict[str, Any] = named_tensors(module)
-        ours = {name: x for name, x in empty.items() if now.get(name) is x and x._value is blanks[name] and x.numel()}
+        kept = [name for name, x in empty.items() if now.get(name) is x]
+        ours = {name: x for name in kept if (x := empty[name])._value is blanks[name] and x.numel()}
         unfilled = [name for name, x in ours.items() if not x._value.writes or x.isnan().any()]
     if unfilled:
         raise ShardingError(

@@ -209,7 +209,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     twins = {id(x): stand_in(x) for x in trees.tensors((args, kwargs))}
     inputs = tracer.stand_ins(trees.map_tensors(lambda x: twins[id(x)], (args, kwargs)))
     tracer.given = tracer.places(trees.tensors(inputs))
-    with _leaving_no_trace(tracer), no_cast_cache(), tracer.active(), state.set(allowed=None):
+    with (
+        _leaving_no_trace(tracer),
+        _torch.no_recompute_check(),
+        no_cast_cache(),
+        tracer.active(),
+        state.set(allowed=None),
+    ):
         out = fn(*inputs[0], **inputs[1])
     peak = _peak(list(tracer.memory), list(tracer.meshes))
     del out

@@ -97,7 +97,16 @@ class Jitted:
         """A jitted module still has its `parameters()`, `train()` and `state_dict()`."""
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        found = getattr(self.__wrapped__, name)
+        if not isinstance(found, types.MethodType):
+            return found
+
+        @functools.wraps(found)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = found(*args, **kwargs)
+            return self if result is self.__wrapped__ else result  # `jit(model).eval()` is still jitted
+
+        return method
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(module := vars(self).get("__wrapped__"), torch.nn.Module) and not name.startswith("_"):

@@ -77,3 +77,15 @@ def test_a_replicated_meta_weight_meets_a_replicated_activation():
     abstract = hp.Mesh((8,), ("x",), backend="abstract")
     layer = hp.distribute_module(torch.nn.LayerNorm(4, device="meta"), abstract, {})
     assert len(hp.explain(lambda x: layer.weight * x, hp.Layout(abstract, (2, 4), P())).ops) == 1
+
+
+def test_checkpointing_lowers_the_peak_of_a_meta_model_on_an_abstract_mesh():
+    abstract = hp.Mesh((64, 2), ("dp", "tp"), backend="abstract")
+    with torch.device("meta"):
+        model = llama(num_hidden_layers=4, use_cache=False)
+    hp.distribute_module(model, abstract, both(model))
+    ids = hp.Layout(abstract, (64, 16), P("dp"), torch.int64)
+    peak = lambda: hp.explain(lambda ids: model(input_ids=ids, labels=ids).loss.backward(), ids).peak_bytes
+    before = peak()
+    model.activation_checkpointing_enable()
+    assert peak() < before

@@ -407,3 +407,8 @@ def test_a_returned_function_and_a_new_requires_grad_work():
     assert hp.jit(lambda x: torch.func.vjp(torch.sin, x))(x)[1](x + 2)[0].tolist() == [2.0] * 4
     hp.jit(lambda x: x.requires_grad_().sin().sum())(x).backward()
     assert x.grad.tolist() == [1.0] * 4
+
+
+def test_a_jitted_module_stays_jitted_through_its_own_methods():
+    staged = hp.jit(torch.nn.Dropout())
+    assert staged.eval() is staged and not staged.training

@@ -8,7 +8,7 @@ import torch
 
 from hp._torch import Op
 from hp.layout import Dim, Layout
-from hp.ops.factors import ANY, Factors, Here, Plan, dims, wrap_dim
+from hp.ops.factors import ANY, Factors, Plan, dims, wrap_dim
 from hp.ops.table import rule
 
 aten = torch.ops.aten
