@@ -42,6 +42,7 @@ AccumulateGrad = _C._functions.AccumulateGrad
 PythonNode = torch.autograd.function.BackwardCFunction
 replay_views: Any = torch.autograd._force_original_view_tracking
 no_autocast = _C._DisableAutocast
+has_function_mode = _C._is_torch_function_mode_enabled
 in_functorch = _C._are_functorch_transforms_active
 is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 unwrap_once = _C._functorch.get_unwrapped

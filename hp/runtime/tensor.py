@@ -54,6 +54,13 @@ class ShardedTensor(torch.Tensor):
                 new = wrap(values.copy(source, layout.replace(dtype=new.dtype) if fits else source.layout))
         become(self, new)
 
+    def backward(
+        self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
+    ) -> None:
+        """Through `__torch_function__`, the overrides would be off for all that backward runs, such as a checkpoint."""
+        run = torch.Tensor.backward if _torch.has_function_mode() else _backward
+        run(self, gradient, retain_graph, create_graph, inputs)
+
     # These read the data pointer, or run where dispatch is off, as inside `torch.tensor([a, b])`.
     def tolist(self) -> Any:
         with _torch.below_autograd():
@@ -113,6 +120,10 @@ class ShardedTensor(torch.Tensor):
         with _torch.below_autograd():
             shards = values.copy(self._value, layout.fetched).shards
         return _unpickled, (layout.fetched, self.stride(), shards, self.requires_grad, _attributes(self))
+
+
+def _backward(x: torch.Tensor, gradient: Any, retain_graph: Any, create_graph: bool, inputs: Any) -> None:
+    torch.autograd.backward(x, gradient, retain_graph, create_graph, inputs=inputs)
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:

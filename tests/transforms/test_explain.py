@@ -85,7 +85,8 @@ def test_checkpointing_lowers_the_peak_of_a_meta_model_on_an_abstract_mesh():
         model = llama(num_hidden_layers=4, use_cache=False)
     hp.distribute_module(model, abstract, both(model))
     ids = hp.Layout(abstract, (64, 16), P("dp"), torch.int64)
-    peak = lambda: hp.explain(lambda ids: model(input_ids=ids, labels=ids).loss.backward(), ids).peak_bytes
+    step = lambda ids: model(input_ids=ids, attention_mask=ids > 0, labels=ids).loss.backward()
+    peak = lambda: hp.explain(step, ids).peak_bytes
     before = peak()
     model.activation_checkpointing_enable()
     assert peak() < before

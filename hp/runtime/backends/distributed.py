@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from hp.runtime.record import state
 SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 # Up to this many bytes a rank, one round in which each rank sends everything beats a ring's several.
 SMALL = 1 << 16
+_POLL = 0.005  # seconds
 
 
 def is_small(shard: torch.Tensor, ranks: int) -> bool:
@@ -130,6 +132,7 @@ class Distributed(Backend):
         self.coords = mesh.local_coords[0]
         self.groups: dict[frozenset[str], Any] = {}
         self.timeout = timeout()
+        self.polls = "gloo" in dist.get_backend_config() and hasattr(os, "sched_yield")
 
     def rank(self, coords: Coords) -> int:
         return self.mesh.ranks[self.mesh.index(coords, self.mesh.axis_names)]
@@ -154,6 +157,10 @@ class Distributed(Backend):
         return self.groups[key]
 
     def wait(self, work: Any, what: Any, on_host: bool = True, label: str = "") -> None:
+        if on_host and self.polls:  # being woken takes longer than a small collective does
+            until = time.perf_counter() + _POLL
+            while not work.is_completed() and time.perf_counter() < until:
+                os.sched_yield()
         try:
             work.wait(self.timeout) if on_host else work.wait()  # on a GPU, NCCL's watchdog keeps the time
         except RuntimeError as error:
