@@ -58,8 +58,10 @@ class ShardedTensor(torch.Tensor):
         self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
     ) -> None:
         """Through `__torch_function__`, the overrides would be off for all that backward runs, such as a checkpoint."""
-        run = torch.Tensor.backward if _torch.has_function_mode() else _backward
-        run(self, gradient, retain_graph, create_graph, inputs)
+        if _torch.has_function_mode() or not self.grad_fn or gradient is not None or self.ndim or self.is_complex():
+            return super().backward(gradient, retain_graph, create_graph, inputs)
+        edge = torch.autograd.graph.get_gradient_edge(self)
+        torch.autograd.backward([edge], [torch.ones_like(self)], retain_graph, create_graph, inputs=inputs)
 
     # These read the data pointer, or run where dispatch is off, as inside `torch.tensor([a, b])`.
     def tolist(self) -> Any:
@@ -120,10 +122,6 @@ class ShardedTensor(torch.Tensor):
         with _torch.below_autograd():
             shards = values.copy(self._value, layout.fetched).shards
         return _unpickled, (layout.fetched, self.stride(), shards, self.requires_grad, _attributes(self))
-
-
-def _backward(x: torch.Tensor, gradient: Any, retain_graph: Any, create_graph: bool, inputs: Any) -> None:
-    torch.autograd.backward(x, gradient, retain_graph, create_graph, inputs=inputs)
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:
