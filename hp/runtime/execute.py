@@ -121,11 +121,8 @@ class Planned:
         in_inference, run = torch.is_inference_mode_enabled, quickest(schema.op, args, kwargs)
 
         def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
-            local = list(args)
-            for position, value in zip(positions, operands):
-                if (value.root or value).link:
-                    return slow(args, kwargs, operands)
-                local[position] = value.shards[0]
+            if (local := with_shards(args, positions, operands)) is None:
+                return slow(args, kwargs, operands)
             shard = (
                 kernel(Here(lane, (schema, args, kwargs)), *[local[p] for p in positions])
                 if kernel
@@ -254,15 +251,22 @@ class Planned:
         return own_arguments(self.schema, args, kwargs, None if all(returned) else self.wrapped(made))
 
 
+def with_shards(args: Args, positions: list[int], operands: list[Value]) -> list[Any] | None:
+    """The arguments with each tensor's one shard in its place; None if a mirror is among them, which may be stale."""
+    local = list(args)
+    for position, value in zip(positions, operands):
+        if (value.root or value).link:
+            return None
+        local[position] = value.shards[0]
+    return local
+
+
 def in_place(run: Any, positions: list[int], slow: Any) -> Any:
     """The quick way to run an op that writes to its first operand, on one shard of each."""
 
     def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
-        local = list(args)
-        for position, value in zip(positions, operands):
-            if (value.root or value).link:
-                return slow(args, kwargs, operands)
-            local[position] = value.shards[0]
+        if (local := with_shards(args, positions, operands)) is None:
+            return slow(args, kwargs, operands)
         run(*local, **kwargs)
         (operands[0].root or operands[0]).writes += 1
         return args[0]

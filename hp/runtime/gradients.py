@@ -27,7 +27,7 @@ class Forward(NamedTuple):
 
 
 _NOTHING = Forward()
-_MOST_NODES = 1 << 17  # a node that is forgotten costs memory, never correctness
+_MOST_NODES = 1 << 15  # a node that is forgotten costs memory, never correctness
 _forward: collections.OrderedDict[int, Forward] = collections.OrderedDict()
 
 

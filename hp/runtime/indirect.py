@@ -13,7 +13,7 @@ from hp.ops.meta import Operand
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
 from hp.runtime import value as values
 from hp.runtime.bindings import quickest
-from hp.runtime.execute import Here, call_again, in_place, lanes_of, own_arguments
+from hp.runtime.execute import Here, call_again, in_place, lanes_of, own_arguments, with_shards
 from hp.runtime.record import note_fallback, on_behalf_of
 from hp.runtime.tensor import ShardedTensor, become, whole, wrap
 from hp.runtime.value import Plain, Value
@@ -146,11 +146,8 @@ class OnWhole:
         shape, stride = made.layout.shape, made.stride
 
         def quick(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
-            local = list(args)
-            for position, value in zip(positions, operands):
-                if (value.root or value).link:
-                    return self(args, kwargs, operands)
-                local[position] = value.shards[0]
+            if (local := with_shards(args, positions, operands)) is None:
+                return self(args, kwargs, operands)
             result = run(*local, **kwargs)
             if type(result) is torch.Tensor and result.stride() == stride and result.shape == shape:
                 return wrap(Value(made, (result,)))
