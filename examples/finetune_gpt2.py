@@ -19,6 +19,7 @@ import transformers
 import hp
 from hp import P
 
+MODEL = "distilbert/distilgpt2"
 BATCH, LENGTH, RATE, TOLERANCE = 4, 48, 2e-3, 1e-4
 NO_DROPOUT: dict[str, Any] = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
 QKV = hp.Interleaved("tp", groups=3)
@@ -51,7 +52,9 @@ def load(name: str, text: str, say: Callable[[str], None]) -> tuple[torch.nn.Mod
             sys.exit(f"{name} is a {config.model_type} model, and this plan is GPT-2's. Try openai-community/gpt2.")
         tokens = transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
         return transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32, **NO_DROPOUT), tokens
-    except huggingface_hub.errors.LocalEntryNotFoundError:
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+        if name != MODEL and isinstance(error.__cause__, huggingface_hub.errors.HfHubHTTPError):
+            sys.exit(f"The Hub refused to give {name}. Check the name, or give --model a checkpoint's folder.")
         say(f"No network: can't download {name}. Going on with random weights, and the text's bytes as tokens.")
         torch.manual_seed(0)
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **NO_DROPOUT)), list(text.encode())
@@ -66,7 +69,7 @@ def batches(tokens: list[int], steps: int, length: int) -> torch.Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 checkpoint: its name or folder")
+    parser.add_argument("--model", default=MODEL, help="a GPT-2 checkpoint: its name or folder")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("lighthouse.txt"), help="a UTF-8 file")
     parser.add_argument("--steps", type=int, default=6)
     options = parser.parse_args()

@@ -12,6 +12,8 @@ from hp._torch import Op, Packet
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
+_SWITCHES = ("dropout_p", "dropout", "train", "training")  # arguments that can turn a random op off
+
 _ENUMS: dict[str, list[Any]] = {
     "layout": [torch.strided],
     "memory_format": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
@@ -73,6 +75,11 @@ class Schema:
         if self.name in ("native_batch_norm", "cudnn_batch_norm") and bound["training"]:  # undeclared by torch
             names = ["running_mean", "running_var"]
         return [i for i, (name, item) in enumerate(self.slots(bound)) if name in names and item is not None]
+
+    def draws(self, bound: Kwargs) -> bool:
+        """Whether this call itself draws random numbers. The tag is also on attention, and on dropout that is off."""
+        off = any(name in bound and bound[name] in (0, False) for name in _SWITCHES)
+        return torch.Tag.nondeterministic_seeded in self.op.tags and not off and not _torch.is_composite(self.op)
 
     @functools.cached_property
     def functional(self) -> Op | None:

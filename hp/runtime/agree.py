@@ -73,7 +73,7 @@ _generators_checked: set[Mesh] = set()
 
 
 def on_generator(mesh: Mesh, op: Any, bound: dict[str, Any]) -> None:
-    if _applies(mesh) and bound.get("dropout_p", 1) and (mesh not in _generators_checked or always()):
+    if _applies(mesh) and (mesh not in _generators_checked or always()):
         on_host = mesh.device.type == "cpu" or mesh.rng == "sharded"
         generator = bound.get("generator")
         with _torch.no_modes(), _torch.below_autograd():

@@ -95,10 +95,11 @@ class _Call:
             for k, (old, new) in enumerate(zip(self.layouts, targets))
             if made and old is new and old is not old.reduced
         ]
+        self.draws = schema.draws(bound)
         self.careful = (
             any(layout.dtype.is_complex for layout in self.layouts)
             or self.op.namespace != "aten"
-            or torch.Tag.nondeterministic_seeded in self.op.tags
+            or self.draws
             or "fft" in schema.name
         )
 
@@ -110,7 +111,7 @@ class _Call:
         return result
 
     def run_carefully(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
-        if torch.Tag.nondeterministic_seeded in self.op.tags:
+        if self.draws:
             agree.on_generator(self.mesh, self.op, schema_of(self.op).bind(args, kwargs))
         with _torch.lazy_signs():
             return self.run(args, kwargs, operands)

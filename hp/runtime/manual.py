@@ -48,7 +48,7 @@ class PerRank:
         self.present = [i for i, item in enumerate(schema.operands(bound)) if isinstance(item, Operand)]
         self.written = [self.present.index(i) for i in schema.writes(bound) if i in self.present]
         tags = schema.op.tags
-        self.random = torch.Tag.nondeterministic_seeded in tags and bool(bound.get("dropout_p", True))
+        self.random = schema.draws(bound)
         sized_by_data = torch.Tag.dynamic_output_shape in tags and meta.shapes(schema, bound) is NotImplemented
         self.reads = sized_by_data or torch.Tag.data_dependent_output in tags
 

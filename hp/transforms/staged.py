@@ -53,10 +53,6 @@ class Replay:
     def __init__(self, program: Program, outputs: Outputs, fallbacks: list[str], compile: bool) -> None:
         self.program, self.outputs, self.fallbacks, self.compile = program, outputs, fallbacks, compile
         self.collectives = program.collectives
-        self.draws = next(
-            (n.target for n in program.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())),
-            None,
-        )
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -145,6 +141,7 @@ class Staged:
     def _finish(self) -> None:
         tracer = self.tracer
         nodes, fallbacks = list(tracer.nodes), list(tracer.log.fallbacks)
+        self.draws = next(iter(tracer.drawn), None)
         self.saved: list[Var] = []
         if self.replayable and self.differentiable:
             try:
@@ -236,9 +233,9 @@ class Staged:
         with _torch.below_autograd():
             for value in linked:
                 values.refresh(value)
-        if self.forward.draws:
+        if self.draws:
             for mesh in self.meshes:
-                agree.on_generator(mesh, self.forward.draws, {})
+                agree.on_generator(mesh, self.draws, {})
         if not self.differentiable:
             return self.rebuild(self.run(inputs)[0])
         made = list(_Call.apply(self, eager, *inputs))
@@ -332,7 +329,7 @@ def _cotangent(grad: torch.Tensor | None, traced: torch.Tensor) -> torch.Tensor:
 def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
     """A backward with create_graph=True: run the function again, eagerly, so that autograd has its ops."""
     staged = ctx.staged
-    if staged.written or staged.forward.draws:
+    if staged.written or staged.draws:
         raise ShardingError(
             "create_graph=True through hp.jit runs the function again, which would repeat its writes or random draws. "
             "Take the first derivative inside the jitted function, or call the function without jit."

@@ -44,6 +44,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.grads: list[tuple[torch.Tensor, Any]] = []  # captured leaves, and the gradients that they came with
         self.versions: dict[int, int] = {}  # by id: the version that a captured tensor came with
         self.shared_roots: set[Value] = set()  # those of several inputs, whose offsets may differ on another call
+        self.drawn: list[Any] = []  # the random ops, which a rank with empty shards sees too
         self.replayable = True
         self._bases: dict[Any, torch.Tensor] = {}
         self._alive: list[Any] = []
@@ -311,7 +312,8 @@ class Tracer(_torch.TorchDispatchMode):
         slots = schema.operands(bound)
         operands = [x for x in slots if isinstance(x, torch.Tensor)]
         written = [slots[i] for i in schema.writes(bound)]
-        random = torch.Tag.nondeterministic_seeded in op.tags and bool(bound.get("dropout_p", True))
+        if random := schema.draws(bound):
+            self.drawn.append(op)
         self.replayable &= bound.get("generator") is None  # no telling whether the function made or seeded it
         if op is aten.lift_fresh.default and not isinstance(args[0], ShardedTensor) and not self.owns(args[0]):
             return self._constant(args[0])

@@ -88,3 +88,12 @@ def test_a_rank_that_dies_stalls_or_raises_ends_the_job(tmp_path, fault):
         "ShardingError: rank 0 gave up on the all_reduce over ('y',) for aten.sum.default" in message
         and "job.py:10" in message
     )
+
+
+def test_generators_may_differ_while_nothing_is_drawn(gloo):
+    plain = torch.randn(3, 2, 4, 8)
+    x = put(plain, "x", mesh=hp.Mesh((4,), ("x",), ranks=(1, 0, 2, 3)))
+    fn = lambda x: F.dropout(F.scaled_dot_product_attention(x, x, x), training=False)
+    torch.manual_seed(rank())
+    for variant in (fn, hp.jit(fn), torch.inference_mode()(fn)):
+        torch.testing.assert_close(hp.gather(variant(x)), fn(plain))
