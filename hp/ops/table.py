@@ -42,8 +42,6 @@ class Rule:
 
 RULES: dict[Op, Rule] = {}
 FAMILIES: list[tuple[Callable[[Op], bool], Rule]] = []
-# Ops that hp.ops offers beyond ATen's, or defines by more than one: name -> function of tensors.
-COMPOSITES: dict[str, Callable[..., Any]] = {}
 # Called when the table changes, to drop plans made from the old one.
 ON_CHANGE: list[Callable[[], None]] = []
 

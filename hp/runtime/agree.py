@@ -41,8 +41,7 @@ def _compare(mesh: Mesh, facts: dict[str, str], remedy: str) -> None:
         if theirs.keys() != notes[0].keys():
             raise ShardingError(
                 f"ranks have taken different paths ({user_line()}): rank 0 is at {', '.join(notes[0])}, "
-                f"and rank {rank} "
-                f"at {', '.join(theirs)}. Every rank must run the same sharded ops in the same order."
+                f"and rank {rank} at {', '.join(theirs)}. Every rank must run the same sharded ops in the same order."
             )
         for name, fact in theirs.items():
             if fact != notes[0][name]:

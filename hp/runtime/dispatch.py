@@ -58,11 +58,12 @@ class _Call:
         bound = schema.with_operands(
             bound, [next(supply).operand if isinstance(x, torch.Tensor) else x for x in schema.operands(bound)]
         )
+        in_shard_map = any(layout.is_manual for layout in self.layouts)
         how: Plan | Steps | None = None
         self.run: Callable[[Args, Kwargs, list[Value]], Any]
         if schema.reshapes_self and not _torch.is_composite(self.op):
             self.run = indirect.Reshaping(schema)
-        elif any(layout.is_manual for layout in self.layouts) and not _torch.is_composite(self.op):
+        elif in_shard_map and not _torch.is_composite(self.op):
             self.run = manual.PerRank(schema, bound, self.layouts)
         elif self.op is torch.ops.aten.as_strided.default:
             self.run = indirect.as_strided
@@ -88,7 +89,7 @@ class _Call:
         alike = bool(made) and kept and (schema.is_view or torch.Tag.pointwise in self.op.tags)
         self.hints = bool(self.forward.gathered or (self.forward.split and not alike))
         self.unsettled = isinstance(how, Steps) or any(out and (out.pending or out.owners) for out in made)
-        self.unsettled &= not any(layout.is_manual for layout in self.layouts)
+        self.unsettled &= not in_shard_map
         # The operands whose pending reductions, or owners, pass through to the results.
         self.passed = [
             k
@@ -112,7 +113,7 @@ class _Call:
 
     def run_carefully(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         if self.draws:
-            agree.on_generator(self.mesh, self.op, schema_of(self.op).bind(args, kwargs))
+            agree.on_generator(self.mesh, self.op, self.schema.bind(args, kwargs))
         with _torch.lazy_signs():
             return self.run(args, kwargs, operands)
 
@@ -247,7 +248,7 @@ def _carry_known(call: _Call, args: Args, kwargs: Kwargs, known: dict[int, Any],
     """The operands have been reduced already, so the result can be, without traffic. It stays pending all the same."""
     if not isinstance(result, ShardedTensor) or getattr(call.run, "moves", True):
         return
-    schema = schema_of(call.op)
+    schema = call.schema
     bound = schema.bind(args, kwargs)
     slots = schema.operands(bound)
     for k, i in enumerate(i for i, x in enumerate(slots) if isinstance(x, torch.Tensor)):
