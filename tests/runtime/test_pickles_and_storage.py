@@ -73,6 +73,17 @@ def test_a_pickle_from_the_first_release_still_loads():
     assert_equal(weight, torch.arange(30.0).view(5, 6))
 
 
+def test_every_kind_of_object_from_the_first_release_still_loads():
+    old = torch.load(pathlib.Path(__file__).parent / "fixtures/objects_by_0.1.pt", weights_only=False)
+    assert len(old["names"]) > 40 and all(item is getattr(hp, name) for name, item in old["names"].items())
+    for run in old["module"], old["jitted"]:
+        assert_equal(run(torch.ones(4)), torch.arange(24.0).view(6, 4).sum(1))
+    assert [c.kind for c in old["log"].collectives] == ["all_reduce"]
+    assert "all_reduce" in repr(old["explanation"])
+    assert old["rule"].plan(old["plan"].in_layouts, {}).out_layouts == old["plan"].out_layouts
+    assert old["factors"] == hp.Factors("a b -> a") and old["dims"] == ("d-2", "d-1")
+
+
 def test_real_ranks_pickle_only_whole_tensors(gloo):
     assert hp.layout_of(reloaded(put(torch.ones(4)))).mesh is line()
     with pytest.raises(ShardingError, match="hp.save, or hp.gather"):

@@ -1,0 +1,105 @@
+"""The exact traffic and memory of a small Llama under each usual plan. A change to one of these must be meant."""
+
+import collections
+
+import pytest
+import torch
+
+import hp
+from hp import P
+from tests.gpu.llama import MEGATRON, Llama
+
+BETWEEN_BLOCKS = {r"embed$|\.(out|down)$": P("x", "y")}
+PLANS = {
+    "data": lambda model: (None, None),
+    "fsdp": lambda model: (hp.fsdp(model, "x"), None),
+    "tensor": lambda model: (MEGATRON, None),
+    "sequence": lambda model: (MEGATRON, BETWEEN_BLOCKS),
+    "fsdp and tensor": lambda model: (hp.fsdp(model, "x", MEGATRON), None),
+}
+
+
+def functional_step(model):
+    def step(params, ids):
+        grads = torch.func.grad(lambda p: torch.func.functional_call(model, p, ids))(params)
+        return {name: params[name] - 0.1 * grads[name] for name in params}
+
+    jitted = hp.jit(step)
+    return lambda ids: jitted({name: p.detach() for name, p in model.named_parameters()}, ids)
+
+
+def backward(forward):
+    return lambda ids: forward(ids).backward()
+
+
+WAYS = {
+    "eager": backward,
+    "jit": lambda model: backward(hp.jit(model)),
+    "inference": lambda model: torch.inference_mode()(hp.jit(model)),
+    "functional": functional_step,
+}
+
+
+def measured(plan, way):
+    """The count of each kind of collective, the bytes of all of them, and the peak that `explain` predicts."""
+    mesh, model = hp.Mesh((2, 2), ("x", "y")), Llama()
+    specs, outputs = PLANS[plan](model)
+    run = WAYS[way](hp.distribute_module(model, mesh, specs, outputs=outputs))
+    ids = hp.distribute(torch.zeros(4, 25, dtype=torch.int64), mesh, P("x"))
+    peak = hp.explain(run, ids).peak_bytes
+    with hp.record() as log:
+        run(ids)
+    counts = collections.Counter(f"{c.kind}@{''.join(c.axes)}" for c in log.collectives)
+    summary = ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
+    return summary, sum(c.nbytes for c in log.collectives), peak
+
+
+PINNED = {
+    ("data", "eager"): ("13 all_reduce@x", 558088, 1296472),
+    ("data", "jit"): ("3 all_reduce@x", 558088, 1296472),
+    ("data", "inference"): ("2 all_reduce@x", 8, 705936),
+    ("data", "functional"): ("3 all_reduce@x", 558088, 1674640),
+    ("fsdp", "eager"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 915480),
+    ("fsdp", "jit"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 1473560),
+    ("fsdp", "inference"): ("11 all_gather@x, 2 all_reduce@x", 279048, 492432),
+    ("fsdp", "functional"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 971792),
+    ("tensor", "eager"): ("12 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 805016),
+    ("tensor", "jit"): ("2 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 805016),
+    ("tensor", "inference"): ("1 all_reduce@x, 1 all_reduce@xy, 5 all_reduce@y", 74122, 365968),
+    ("tensor", "functional"): ("2 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 839056),
+    ("sequence", "eager"): ("21 all_gather@y, 9 all_reduce@x, 4 all_reduce@xy, 11 reduce_scatter@y", 1140236, 829816),
+    ("sequence", "jit"): ("21 all_gather@y, 1 all_reduce@x, 3 all_reduce@xy, 11 reduce_scatter@y", 1140236, 1386872),
+    ("sequence", "inference"): ("10 all_gather@y, 2 all_reduce@xy, 1 reduce_scatter@y", 290828, 443792),
+    ("sequence", "functional"): (
+        "21 all_gather@y, 1 all_reduce@x, 3 all_reduce@xy, 11 reduce_scatter@y",
+        1140236,
+        838032,
+    ),
+    ("fsdp and tensor", "eager"): (
+        "21 all_gather@x, 1 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y, 11 reduce_scatter@x",
+        555082,
+        657048,
+    ),
+    ("fsdp and tensor", "jit"): (
+        "21 all_gather@x, 1 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y, 11 reduce_scatter@x",
+        555082,
+        936600,
+    ),
+    ("fsdp and tensor", "inference"): (
+        "11 all_gather@x, 1 all_reduce@x, 1 all_reduce@xy, 5 all_reduce@y",
+        213898,
+        279440,
+    ),
+    ("fsdp and tensor", "functional"): (
+        "21 all_gather@x, 1 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y, 11 reduce_scatter@x",
+        555082,
+        574096,
+    ),
+}
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other versions run other ops")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_step_costs_what_it_is_pinned_to(plan, way):
+    assert measured(plan, way) == PINNED[plan, way]
