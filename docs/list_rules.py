@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from hp import _torch
+from hp.compat import private
 from hp.ops import planner, table
 from hp.ops.schema import schema_of
 
@@ -21,7 +21,7 @@ core decomposition run by that.
 
 def page() -> str:
     files = collections.defaultdict(set)
-    for full in _torch.all_ops():
+    for full in private.all_ops():
         namespace, _, rest = full.partition("::")
         name, _, overload = rest.partition(".")
         if namespace == "aten":
@@ -29,7 +29,7 @@ def page() -> str:
             derived = (
                 schema_of(op).functional and op not in table.RULES or name.endswith("_") and not name.endswith("__")
             )
-            if not derived and (op in table.RULES or not _torch.is_composite(op)) and (rule := planner.rule_for(op)):
+            if not derived and (op in table.RULES or not private.is_composite(op)) and (rule := planner.rule_for(op)):
                 files[rule.fn.__module__.rpartition(".")[2].replace("table", "by torch's decompositions")].add(name)
     sections = [
         f"\n## {file}\n\n{textwrap.fill(', '.join(f'`{n}`' for n in sorted(names)), 120)}\n"

@@ -1,6 +1,6 @@
 """hp runs ordinary torch code on tensors that are split over a mesh of devices."""
 
-from hp import ops
+from hp import ops, wiring
 from hp.checkpoint import load, save
 from hp.display.show import show
 from hp.errors import ShardingError
@@ -10,11 +10,8 @@ from hp.models.module import distribute_module
 from hp.models.plans import fsdp, tp_plan
 from hp.ops.factors import Factors, dims
 from hp.ops.table import rule
-from hp.runtime import dispatch as _dispatch  # noqa: F401 (it gives ShardedTensor its ops)
-from hp.runtime import optimizers as _optimizers  # noqa: F401 (it splits their state)
-from hp.runtime import sequences as _sequences  # noqa: F401 (it overrides packing)
+from hp.runtime.adapters.one_hot import one_hot
 from hp.runtime.gradients import no_sync
-from hp.runtime.overrides import one_hot
 from hp.runtime.parts import from_parts
 from hp.runtime.place import (
     distribute,
@@ -28,9 +25,11 @@ from hp.runtime.place import (
 )
 from hp.runtime.record import record
 from hp.runtime.tensor import ShardedTensor
-from hp.transforms import control as _control  # noqa: F401 (it runs torch.cond and torch.while_loop)
-from hp.transforms import pure as _pure  # noqa: F401 (it fills hp.ops)
-from hp.transforms.collectives import (
+from hp.transforms.explain import explain
+from hp.transforms.infer import infer
+from hp.transforms.jit.jitted import jit
+from hp.transforms.shard import shard
+from hp.transforms.shard_map.collectives import (
     all_gather,
     all_to_all,
     axis_index,
@@ -42,11 +41,7 @@ from hp.transforms.collectives import (
     psum,
     psum_scatter,
 )
-from hp.transforms.explain import explain
-from hp.transforms.infer import infer
-from hp.transforms.jit import jit
-from hp.transforms.shard import shard
-from hp.transforms.shard_map import shard_map
+from hp.transforms.shard_map.transform import shard_map
 
 __all__ = [
     "Factored",
@@ -97,3 +92,5 @@ __all__ = [
     "show",
     "specs_by_name",
 ]
+
+wiring.connect()

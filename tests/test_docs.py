@@ -12,7 +12,16 @@ from docs import list_rules
 
 ROOT = Path(__file__).parent.parent
 PUBLIC = {name: getattr(module, name) for module in (hp, hp.testing) for name in module.__all__}
-LAYERS = ["errors trees _torch", "layout", "ops", "runtime", "transforms", "models", "checkpoint display testing"]
+LAYERS = [
+    "errors trees compat",
+    "layout",
+    "ops",
+    "runtime",
+    "graph",
+    "transforms",
+    "models",
+    "checkpoint display testing",
+]
 
 
 @pytest.mark.parametrize("name", PUBLIC)

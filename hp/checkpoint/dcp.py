@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 
-from hp import _torch
 from hp.checkpoint import paths, safetensors
 from hp.checkpoint.files import Snapshot, damaged, inside, reading
 from hp.checkpoint.stored import VERSION, Chunk, Span, StoredTensor, Unreadable, check_version
+from hp.compat import private
 from hp.errors import ShardingError
 
 METADATA = ".metadata"
@@ -56,7 +56,7 @@ def _for_torch(manifest: dict[str, Any]) -> Any:
         routes[name], chunks = tuple(route or [name]), []
         for i, (start, shape, file, offset, length, _) in enumerate(node["chunks"]):
             index = md.MetadataIndex(name) if node["kind"] == "data" else md.MetadataIndex(name, start, i)
-            storage[index] = _torch.storage_info(file, offset, length)
+            storage[index] = private.storage_info(file, offset, length)
             chunks.append(md.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
         if node["kind"] == "data":
             leaves[name] = md.BytesStorageMetadata()

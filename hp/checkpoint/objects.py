@@ -15,7 +15,7 @@ from hp.checkpoint.stored import StoredTensor
 from hp.errors import ShardingError
 from hp.layout import Layout
 from hp.layout.dim import Dim
-from hp.runtime import agree
+from hp.runtime.agreement import agree
 from hp.runtime.tensor import ShardedTensor, layout_or_none
 
 COUNTERS = ("step", "mu_product", "eta", "mu")  # torch.optim keeps these plain, even for a 0-d parameter

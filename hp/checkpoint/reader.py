@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from hp import _torch
 from hp.checkpoint.paths import Keys, dotted, label
 from hp.checkpoint.stored import Span, StoredTensor, Unpickled, Unreadable
+from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, boxes
 from hp.ops.meta import Operand
@@ -90,7 +90,7 @@ class Reader:
         mesh, split = layout.mesh, layout.reduced
         if mesh.backend == "abstract":
             raise ShardingError(f"{name} is on {mesh}, which holds no values. Use a simulated or distributed mesh.")
-        with _torch.below_autograd():
+        with private.below_autograd():
             like = torch.empty(0, device=mesh.device)
             value = values.blank(Operand(split, None, like.device), like)
             node.fill(value.shards, [boxes.box(split, coords) for coords in mesh.slots(split.axes)])

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from hp import _torch
 from hp.checkpoint import paths
 from hp.checkpoint.stored import CHUNK_BYTES
+from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, Mesh, boxes
-from hp.runtime import agree
 from hp.runtime import value as values
+from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of
 from hp.runtime.tensor import ShardedTensor
 
@@ -30,7 +30,7 @@ def serialized(item: Any) -> bytes:
 
 def memory(x: torch.Tensor) -> Any:
     """Equal for two names of one plain tensor."""
-    return _torch.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
+    return private.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
 
 
 def _builtin(item: Any) -> Any:
@@ -104,7 +104,7 @@ class Node:
         return f"{layout} with values of checksum {checksum:08x}"
 
     def read(self, layout: Layout) -> tuple[torch.Tensor, ...]:
-        with _torch.below_autograd(), on_behalf_of("hp.save", asked=True):
+        with private.below_autograd(), on_behalf_of("hp.save", asked=True):
             return values.read(self.value, layout)
 
     def settle(self) -> None:

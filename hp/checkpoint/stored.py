@@ -17,7 +17,7 @@ import torch
 from hp.checkpoint.files import Snapshot, damaged, reading
 from hp.errors import ShardingError
 from hp.layout import boxes
-from hp.runtime.pieces import put, take
+from hp.runtime.shards import put, take
 
 VERSION = 1
 CHUNK_BYTES = 1 << 20  # the unit of reading and checking

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hp import _torch
+from hp.compat import private
 from hp.display.picture import rank_at
 from hp.display.words import printable
 from hp.layout import Coords, Dim
@@ -34,7 +34,7 @@ def _runs(dim: Dim, indices: Sequence[int]) -> list[tuple[Coords, slice, slice]]
 
 def _assembled(value: Value, at: Coords) -> str:
     """What the ranks at `at` hold between them. Of a large tensor, only the edges that torch prints are copied."""
-    layout, options = value.layout, _torch.PRINT_OPTIONS
+    layout, options = value.layout, private.PRINT_OPTIONS
     edge, cut = options.edgeitems, layout.numel > options.threshold
     if not layout.numel:
         return str(value.shards[0].new_empty(layout.shape))
@@ -44,7 +44,7 @@ def _assembled(value: Value, at: Coords) -> str:
         coords = at | {axis: index for owner, _, _ in runs for axis, index in owner.items()}
         shard = value.shards[layout.mesh.slot(coords, layout.axes)]
         edges[tuple(run[2] for run in runs)] = shard.detach()[tuple(run[1] for run in runs)]
-    with _torch.print_options(threshold=0 if cut else options.threshold):
+    with private.print_options(threshold=0 if cut else options.threshold):
         return str(edges)
 
 
@@ -81,7 +81,7 @@ def _distributed(value: Value) -> Iterator[str]:
 
 
 def _contents(value: Value) -> Iterator[str]:
-    if state.tracer or isinstance(value.shards[0], _torch.FakeTensor):
+    if state.tracer or isinstance(value.shards[0], private.FakeTensor):
         yield "no values: it is being traced"
     elif value.shards[0].is_meta:
         yield "no values: it is on the meta device"
@@ -102,8 +102,8 @@ def _autograd(x: torch.Tensor) -> str:
 
 def tensor_repr(x: ShardedTensor) -> str:
     layout = x._value.layout
-    with _torch.no_torch_function_at_all():
+    with private.no_torch_function_at_all():
         name, autograd = "Parameter" if isinstance(x, torch.nn.Parameter) else "ShardedTensor", _autograd(x)
     described = f"{layout.reduced}, inside shard_map" if layout.is_manual else str(layout)
-    with _torch.no_modes(), _torch.below_autograd(), _torch.lazy_signs():
+    with private.no_modes(), private.below_autograd(), private.lazy_signs():
         return "\n".join([f"{name}({printable(described)}{autograd})", *_contents(x._value)])

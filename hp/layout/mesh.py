@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from hp import _torch
+from hp.compat import patches, private
 from hp.errors import ShardingError
 from hp.layout.frozen import Frozen
 from hp.layout.spec import P, axes_of
@@ -89,14 +89,14 @@ class Mesh(Frozen):
         )
         mesh._select_gpu()
         if mesh._device.type not in ("cpu", "meta"):
-            _torch.run_backward_in_calling_thread()
+            patches.run_backward_in_calling_thread()
         return mesh
 
     def _select_gpu(self) -> None:
         """Make this rank's GPU the thread's current one, so that `.cuda()` doesn't put every rank on the first."""
         if self._device.type == "cuda" and self.backend == "distributed":
             # A DataLoader's worker inherits the rank, but a forked process may not touch CUDA.
-            if torch.cuda.device_count() and not _torch.is_forked_from_cuda() and not get_worker_info():
+            if torch.cuda.device_count() and not private.is_forked_from_cuda() and not get_worker_info():
                 torch.cuda.set_device(self.device)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,17 +7,18 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Mesh, P
 from hp.models.plans import named_tensors, specs_of
 from hp.models.replace import aliases_among, replace_contents
 from hp.ops.meta import Operand
-from hp.runtime import agree, replicas
 from hp.runtime import value as values
-from hp.runtime.boundary import Request, move
+from hp.runtime.agreement import agree, replicas
 from hp.runtime.context import state
 from hp.runtime.place import check_mesh, check_src, first_matches, layout_for, layout_of, place
+from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.transforms.shard import check_specs
 
@@ -59,7 +60,7 @@ def distribute_module(
         elif empty:
             _recompute_buffers(module, mesh)
             module.register_forward_pre_hook(_check_filled)
-    if mesh.backend == "distributed" and mesh.size > 1 and not _torch.has_pre_hook(module, replicas.note_module):
+    if mesh.backend == "distributed" and mesh.size > 1 and not private.has_pre_hook(module, replicas.note_module):
         module.register_forward_pre_hook(replicas.note_module)
     for name, index in hooked.items():
         if index < len(outputs):

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import private
 from hp.errors import ShardingError, user_line
-from hp.runtime.tensor import wrap_override
 
 # The former tensors that are still held, by id.
 _former: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -31,7 +31,7 @@ def aliases_among(named: dict[str, torch.Tensor]) -> dict[str, tuple[str, list[i
         if x.layout != torch.strided or not x.numel():
             continue
         dims = sorted(range(x.ndim), key=lambda d, x=x: (x.stride(d), x.size(d)))  # type: ignore[misc]
-        memory = _torch.storage_id(x), x.storage_offset(), x.dtype, *((x.stride(d), x.size(d)) for d in dims)
+        memory = private.storage_id(x), x.storage_offset(), x.dtype, *((x.stride(d), x.size(d)) for d in dims)
         first, first_dims = firsts.setdefault(memory, (name, dims))
         if first != name:
             aliases[name] = first, [first_dims[dims.index(d)] for d in range(x.ndim)]
@@ -45,9 +45,9 @@ def replace_contents(x: torch.Tensor, sharded: torch.Tensor, name: str) -> None:
     else:
         other = sharded.requires_grad_(x.requires_grad)
     vars(other).update(vars(x))
-    _torch.swap(x, other)
+    private.swap(x, other)
     former = other
-    if former.requires_grad and former.is_leaf and _torch.is_held(former):
+    if former.requires_grad and former.is_leaf and private.is_held(former):
         former.grad = None
         former.register_hook(functools.partial(_refuse, name))
         vars(former)["parameter_name"] = name
@@ -72,12 +72,12 @@ def _check_graph(outputs: Any) -> None:
         if node is None or node in seen:
             continue
         seen.add(node)
-        if type(node) is _torch.AccumulateGrad and id(node.variable) in _former:
+        if type(node) is private.AccumulateGrad and id(node.variable) in _former:
             _refuse(node.variable.parameter_name)
         todo += [child for child, _ in node.next_functions]
 
 
-def _checking(differentiate: Callable[..., Any]) -> Callable[..., Any]:
+def checking(differentiate: Callable[..., Any]) -> Callable[..., Any]:
     """Asked for the gradients of certain inputs, autograd skips the rest of the graph, and the hook above with it."""
 
     def checked(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +86,3 @@ def _checking(differentiate: Callable[..., Any]) -> Callable[..., Any]:
         return differentiate(outputs, *args, **kwargs)
 
     return checked
-
-
-wrap_override(torch.autograd.grad, _checking)
-wrap_override(torch.autograd.backward, _checking)

@@ -6,20 +6,6 @@
 (f32[8, 4]{sum@tp},)
 >>> hp.ops.mm.plan((a, b), {}).in_layouts
 (f32[8, 16@tp], f32[16@tp, 4])
+
+Ops that are made of others need the tracer, so `hp/wiring.py` supplies the look-up of these names.
 """
-
-from collections.abc import Callable
-from typing import Any
-
-from hp.ops import rules
-
-__all__ = ["rules"]
-
-# Ops made of others need the interpreter, so `transforms` supplies the look-up.
-_resolvers: list[Callable[[str], Any]] = []
-
-
-def __getattr__(name: str) -> Any:
-    for resolve in _resolvers:
-        return resolve(name)
-    raise AttributeError(name)

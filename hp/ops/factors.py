@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.errors import ShardingError
 from hp.layout import Coords, Layout
 from hp.layout.spec import KINDS

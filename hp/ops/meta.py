@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import patches, private
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.layout.frozen import Frozen
 from hp.layout.mesh import as_reported
@@ -72,7 +72,7 @@ def _dense(layout: Layout, order: tuple[int, ...], device: torch.device) -> Oper
 
 @functools.cache
 def _fakes() -> Any:
-    return _torch.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+    return private.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
 
 
 def _run(schema: Schema, bound: Kwargs, make: Callable[[Operand], torch.Tensor]) -> Any:
@@ -99,7 +99,7 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
 
     Raises what torch raises for a call that it refuses.
     """
-    with _one_thread, _torch.no_modes(), _torch.below_autograd(), _torch.quiet_fakes():
+    with _one_thread, private.no_modes(), private.below_autograd(), patches.quiet_fakes():
         if schema.is_view and schema.name not in ("view_as_complex",):
             return _run(schema, bound, lambda operand: _empty(operand, "meta"))
         try:
@@ -107,7 +107,7 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
                 out = _run(schema, bound, _empty)
                 mend = MENDS.get(schema.op) or STATIC_MENDS.get(schema.op)
                 return mend(out, bound) if mend else out
-        except (*_torch.NEEDS_DATA, *_torch.NO_META):
+        except (*private.NEEDS_DATA, *private.NO_META):
             return NotImplemented
         except Exception:
             if not (device := _probed_device(schema, bound)):
@@ -148,12 +148,12 @@ def _probed_device(schema: Schema, bound: Kwargs) -> torch.device | None:
     if len(devices) != 1 or any(o.extent > _MOST_PROBED for o in operands):
         return None
     (device,) = devices
-    runs_on_cpu = device.type == "cuda" and not bound.get("device") and _torch.has_cpu_kernel(schema.op)
+    runs_on_cpu = device.type == "cuda" and not bound.get("device") and private.has_cpu_kernel(schema.op)
     return device if device.type == "cpu" or runs_on_cpu else None
 
 
 def _probe(schema: Schema, bound: Kwargs) -> Any:
-    with _torch.no_modes(), _torch.below_autograd(), drawing_aside(schema, bound) as changes:
+    with private.no_modes(), private.below_autograd(), drawing_aside(schema, bound) as changes:
         return _run(schema, bound | changes, _ones)
 
 

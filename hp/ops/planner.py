@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import private
+from hp.compat.private import Op
 from hp.errors import ShardingError
 from hp.layout import Layout
 from hp.ops import meta, table
@@ -33,8 +33,8 @@ def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
     """`bound` has an Operand for each tensor. `forward` has the layouts of the forward op's operands, in backward."""
     schema = schema_of(op)
     layouts = [item.layout if isinstance(item, Operand) else None for item in schema.operands(bound)]
-    if _torch.is_composite(op) and op not in table.RULES:
-        return Decision(table.by_function(functools.partial(_torch.run_composite, op)))
+    if private.is_composite(op) and op not in table.RULES:
+        return Decision(table.by_function(functools.partial(private.run_composite, op)))
     rule = rule_for(op)
     own_draws = torch.Tag.nondeterministic_seeded in op.tags and any(l and l.mesh.rng == "sharded" for l in layouts)
     reads = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
@@ -129,7 +129,7 @@ def _keeping_owners(plan: Plan, source: Layout) -> Plan:
 
 @functools.cache
 def _core_decompositions() -> Any:
-    return _torch.decompositions(core=True).materialize()
+    return private.decompositions(core=True).materialize()
 
 
 def _decomposition(schema: Schema) -> Steps | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op, Packet
+from hp.compat import private
+from hp.compat.private import Op, Packet
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -32,7 +32,7 @@ def overloads(op: Op | Packet) -> list[Op]:
 
 class Schema:
     def __init__(self, op: Op) -> None:
-        schema = _torch.schema(op)
+        schema = private.schema(op)
         self.op, self.arguments = op, schema.arguments
         self.name: str = schema.name.partition("::")[2]
         self.names = [a.name for a in self.arguments]
@@ -85,7 +85,7 @@ class Schema:
     def draws(self, bound: Kwargs) -> bool:
         """Whether this call itself draws random numbers. The tag is also on attention, and on dropout that is off."""
         off = any(name in bound and bound[name] in (0, False) for name in _SWITCHES)
-        return torch.Tag.nondeterministic_seeded in self.op.tags and not off and not _torch.is_composite(self.op)
+        return torch.Tag.nondeterministic_seeded in self.op.tags and not off and not private.is_composite(self.op)
 
     @functools.cached_property
     def functional(self) -> Op | None:
@@ -110,7 +110,7 @@ def _default(argument: Any) -> Any:
 
 def is_dispatched(op: Op) -> bool:
     """False for the overloads that only TorchScript has."""
-    return _torch.has_kernel(op)
+    return private.has_kernel(op)
 
 
 @functools.cache

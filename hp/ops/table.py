@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from hp import _torch
-from hp._torch import Op, Packet
+from hp.compat import private
+from hp.compat.private import Op, Packet
 from hp.errors import ShardingError
 from hp.ops.factors import Run, Steps
 from hp.ops.schema import Kwargs, is_dispatched, overloads, schema_of
@@ -65,7 +65,7 @@ def _ops(op: Any) -> list[Op]:
         raise ShardingError(
             f"a rule is for a torch op, such as torch.ops.mylib.myop, not {op!r}. Define one with torch.library."
         )
-    return [o for o in overloads(op) if is_dispatched(o) and not schema_of(o).outs and not _torch.is_composite(o)]
+    return [o for o in overloads(op) if is_dispatched(o) and not schema_of(o).outs and not private.is_composite(o)]
 
 
 def rule(*ops: Any, any_number: bool = False) -> Callable[[F], F]:
@@ -92,7 +92,7 @@ def rule(*ops: Any, any_number: bool = False) -> Callable[[F], F]:
     found = [o for op in ops for name in (op.split() if isinstance(op, str) else [op]) for o in _ops(name)]
 
     def register(fn: F) -> F:
-        RULES.update(dict.fromkeys(map(_torch.canonical, found), _as_rule(fn, any_number)))
+        RULES.update(dict.fromkeys(map(private.canonical, found), _as_rule(fn, any_number)))
         for forget in ON_CHANGE:
             forget()
         return fn
@@ -125,7 +125,7 @@ def decompose(*ops: Any) -> None:
 
     @rule(*ops)
     def decomposed(*, op: Op) -> Steps | None:
-        fn = _torch.decompositions(core=False).get(op)
+        fn = private.decompositions(core=False).get(op)
         return fn and by_function(fn)
 
 

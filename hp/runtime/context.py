@@ -9,10 +9,10 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from hp import _torch
+from hp.compat import private
 
 _KEY = "hp"
-_is_kept, _kept = _torch.is_in_thread_state, _torch.from_thread_state
+_is_kept, _kept = private.is_in_thread_state, private.from_thread_state
 _DEFAULTS: dict[str, Any] = {}
 
 
@@ -34,7 +34,7 @@ class Changed:
     def __enter__(self) -> None:
         self.before = _current()
         self.during = self.before | self.changes
-        _torch.put_in_thread_state(_KEY, self.during)
+        private.put_in_thread_state(_KEY, self.during)
 
     def __exit__(self, *error: Any) -> None:
         now, after = _current(), self.before
@@ -42,9 +42,9 @@ class Changed:
             after = now | {name: after[name] for name in self.changes}
             after = _DEFAULTS if after == _DEFAULTS else after
         if after is _DEFAULTS:
-            _torch.drop_from_thread_state(_KEY)
+            private.drop_from_thread_state(_KEY)
         else:
-            _torch.put_in_thread_state(_KEY, after)
+            private.put_in_thread_state(_KEY, after)
 
 
 class _State:

@@ -8,18 +8,21 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import patches, private
+from hp.compat.private import Op
 from hp.layout import Mesh
-from hp.ops import planner, table
+from hp.ops import planner
 from hp.ops.factors import Plan, Steps
 from hp.ops.meta import Operand
 from hp.ops.schema import Args, Kwargs, Schema, pack, results, schema_of
-from hp.runtime import agree, c10d, gradients, indirect, manual, meshes
+from hp.runtime import gradients, manual
 from hp.runtime import value as values
+from hp.runtime.adapters import c10d
+from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
-from hp.runtime.execute import Planned, Viewing, view_again
 from hp.runtime.gradients import Forward
+from hp.runtime.runners import indirect, meshes
+from hp.runtime.runners.planned import Planned, Viewing, view_again
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.value import Plain, Value
 
@@ -32,7 +35,7 @@ class _OpFacts:
 
     def __init__(self, op: Op) -> None:
         self.dispatched = op  # held, since the facts are found by its id
-        op = _torch.canonical(op)
+        op = private.canonical(op)
         self.schema = schema = schema_of(op)
         rule = planner.rule_for(op)
         numeric = [name for name, kind in schema.types.items() if any(k in kind for k in ("number", "float", "Tensor"))]
@@ -58,20 +61,20 @@ class _Call:
             bound, [next(supply).operand if isinstance(x, torch.Tensor) else x for x in schema.operands(bound)]
         )
         if any(value.operand.device.type not in ("cpu", "meta") for value in operands):
-            _torch.run_backward_in_calling_thread()
+            patches.run_backward_in_calling_thread()
         in_shard_map = any(layout.is_manual for layout in self.layouts)
         how: Plan | Steps | None = None
         self.run: Callable[[Args, Kwargs, list[Value]], Any]
         if any(layout.mesh is not self.mesh for layout in self.layouts):
             self.run = meshes.across(schema, args, kwargs)
-        elif schema.reshapes_self and not _torch.is_composite(self.op):
+        elif schema.reshapes_self and not private.is_composite(self.op):
             self.run = indirect.Reshaping(schema)
-        elif in_shard_map and not _torch.is_composite(self.op):
+        elif in_shard_map and not private.is_composite(self.op):
             self.run = manual.PerRank(schema, bound, self.layouts)
         elif self.op is torch.ops.aten.as_strided.default:
             self.run = indirect.as_strided
         else:
-            with _torch.no_modes():  # a rule may try things on tensors of its own
+            with private.no_modes():  # a rule may try things on tensors of its own
                 how, outs = planner.decide(self.op, bound, forward)
             if isinstance(how, Plan):
                 self.run = (Viewing if schema.is_view else Planned)(schema, bound, how, outs)
@@ -120,7 +123,7 @@ class _Call:
         if self.draws:
             generator = self.schema.bind(args, kwargs).get("generator")
             agree.note_draw(self.mesh, self.op, generator, any(layout.split_axes for layout in self.layouts))
-        with _torch.lazy_signs():
+        with private.lazy_signs():
             return self.run(args, kwargs, operands)
 
 
@@ -134,7 +137,12 @@ def _plain_reads(schema: Schema, bound: Kwargs, operands: list[Value]) -> list[i
 
 _facts: dict[int, _OpFacts] = {}
 _calls: collections.OrderedDict[tuple[Any, ...], _Call] = collections.OrderedDict()
-table.ON_CHANGE += [_facts.clear, _calls.clear]
+
+
+def forget_calls() -> None:
+    """For when a rule changes."""
+    _facts.clear()
+    _calls.clear()
 
 
 def _mesh_of(args: Args, kwargs: Any) -> Mesh:
@@ -190,8 +198,8 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
         kwargs = {}
 
     forward: Any = ()
-    if facts.asks_node and (node := _torch.current_node()) is not None:
-        if type(node) is _torch.AccumulateGrad:
+    if facts.asks_node and (node := private.current_node()) is not None:
+        if type(node) is private.AccumulateGrad:
             if (
                 facts.accumulates
                 and not state.op
@@ -242,7 +250,7 @@ def _run_unsettled(call: _Call, args: Args, kwargs: Kwargs, operands: list[Value
     if schema.written:
         return result
     # A write to a view must reach its base. But a matmul's backward ends by transposing the finished gradient.
-    node = _torch.current_node() if not schema.is_view or schema.name in ("t", "transpose") else None
+    node = private.current_node() if not schema.is_view or schema.name in ("t", "transpose") else None
     if node is not None and state.sync and not state.op and (gathered := gradients.forward_of(node).gathered):
         with on_behalf_of(call.op, call.layouts):
             result = pack(result, (gradients.scatter_early(x, gathered) for x in results(result)))
@@ -285,6 +293,3 @@ def _carry_known(call: _Call, args: Args, kwargs: Kwargs, known: dict[int, Any],
     new_args, new_kwargs = schema.unbind(schema.with_operands(bound, slots))
     with on_behalf_of(call.op, call.layouts, inside=True):
         values.remember(result._value, dispatch(ShardedTensor, call.op, (), new_args, new_kwargs)._value)
-
-
-ShardedTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment, method-assign]

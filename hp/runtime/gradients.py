@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp import _torch
+from hp.compat import private
 from hp.layout import Layout
 from hp.ops.meta import Operand
-from hp.runtime import agree
 from hp.runtime import value as values
+from hp.runtime.agreement import agree
 from hp.runtime.context import MAIN, on_behalf_of, state, this_thread
 from hp.runtime.tensor import ShardedTensor, become, wrap
 
@@ -45,7 +45,7 @@ _notes = _Notes()
 
 def note_forward(forward: Forward) -> None:
     """The first op to see a node's number is the one that made it; its steps may add what they gather."""
-    number, notes = _torch.next_sequence_nr() - 1, _notes.by_number
+    number, notes = private.next_sequence_nr() - 1, _notes.by_number
     first = notes.get(number)
     if first is None:
         notes[number] = forward
@@ -57,7 +57,9 @@ def note_forward(forward: Forward) -> None:
 
 def forward_of(node: Any) -> Forward:
     # A custom Function's backward is the user's own code, and its first op says nothing about the others.
-    return _NOTHING if isinstance(node, _torch.PythonNode) else _notes.by_number.get(_torch.sequence_nr(node), _NOTHING)
+    return (
+        _NOTHING if isinstance(node, private.PythonNode) else _notes.by_number.get(private.sequence_nr(node), _NOTHING)
+    )
 
 
 def scatter_early(x: Any, gathered: tuple[Operand, ...]) -> Any:

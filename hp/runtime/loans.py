@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from typing import Any
 
-from hp import _torch
+from hp.compat import private
 from hp.runtime.value import Value
 
 _lock = threading.Lock()
@@ -31,5 +31,5 @@ def give_back(x: Any, tracer: Any) -> None:
             loan.borrowers.discard(id(tracer))
             if not loan.borrowers:
                 newer = vars(x).get("_value")  # `.data` was assigned meanwhile, in the trace or by another thread
-                x._value = newer if newer and not isinstance(newer.shards[0], _torch.FakeTensor) else loan.value
+                x._value = newer if newer and not isinstance(newer.shards[0], private.FakeTensor) else loan.value
                 del x._loan

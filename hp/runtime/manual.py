@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from hp import _torch
+from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout, Mesh
 from hp.layout.layout import VARYING
 from hp.ops import meta
 from hp.ops.meta import Operand
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
-from hp.runtime.execute import call_again, own_arguments
+from hp.runtime.runners.planned import call_again, own_arguments
 from hp.runtime.tensor import wrap
 from hp.runtime.value import Plain, Value, Variation
 
@@ -112,6 +112,6 @@ class PerRank:
         value = make(self.mesh, shards, variation)
         value.root = (base.root or base) if self.schema.is_view else None
         x = wrap(value)
-        _torch.set_conj(x, shards[0].is_conj())
-        _torch.set_neg(x, shards[0].is_neg())
+        private.set_conj(x, shards[0].is_conj())
+        private.set_neg(x, shards[0].is_neg())
         return x

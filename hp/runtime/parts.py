@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Factored, Interleaved, Layout, Mesh, P, Ragged
 from hp.layout.layout import check_spec
 from hp.layout.spec import axes_of
-from hp.runtime import agree
+from hp.runtime.agreement import agree
 from hp.runtime.backends import backend_of
-from hp.runtime.boundary import Request, move
 from hp.runtime.context import state
 from hp.runtime.place import check_mesh, distribute, from_local, layout_for
+from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor
 
 _NAME = "hp.from_parts"
@@ -135,7 +136,7 @@ def _notes(mesh: Mesh, tree: Any, specs: Any) -> dict[str, _Note]:
 
 def _exchange(mesh: Mesh, tree: Any, specs: Any) -> list[dict[str, _Note]]:
     """Every rank's notes, by global rank. A rank whose specs don't fit its tree says so, and all raise."""
-    with _torch.no_modes(), _torch.below_autograd():
+    with private.no_modes(), private.below_autograd():
         try:
             mine: Any = _notes(mesh, tree, specs)
         except ShardingError as error:

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, Mesh, P, boxes
 from hp.ops.meta import Operand
-from hp.runtime import agree
 from hp.runtime import value as values
-from hp.runtime.boundary import Request, move
+from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
+from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, value_of, wrap
 from hp.runtime.value import Value
 
@@ -136,7 +137,7 @@ def local_shards(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
             "Make one with hp.distribute; hp.shard_map gives differentiable shards."
         )
     layout = x._value.layout.fetched
-    with _torch.below_autograd(), on_behalf_of("hp.local_shards", asked=True):
+    with private.below_autograd(), on_behalf_of("hp.local_shards", asked=True):
         shards = values.read(value_of(x), layout)
         slots = [layout.mesh.slot(coords, layout.axes) for coords in layout.mesh.local_coords]
         first = {slot: rank for rank, slot in reversed(list(enumerate(slots)))}

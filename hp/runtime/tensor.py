@@ -1,4 +1,4 @@
-"""ShardedTensor: the torch.Tensor that users hold. Dispatch gives it its ops."""
+"""ShardedTensor: the torch.Tensor that users hold. `hp/wiring.py` sends its ops to dispatch."""
 
 import copy
 from collections.abc import Callable
@@ -6,22 +6,18 @@ from typing import Any
 
 import torch
 
-from hp import _torch
+from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, portable
 from hp.ops.meta import Operand
-from hp.runtime import agree, storage
+from hp.runtime import storage
 from hp.runtime import value as values
+from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
 from hp.runtime.value import Value
 
-# torch functions that go wrong before they reach dispatch, and what runs in their place.
+# torch functions that go wrong before they reach dispatch, and what runs in their place. `hp/wiring.py` fills it.
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
-
-
-def wrap_override(func: Any, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """For a function that several parts of hp look at: put `wrapper` around whatever runs in its place so far."""
-    OVERRIDES[func] = wrapper(OVERRIDES.get(func, func))
 
 
 class _WhileLent:
@@ -49,16 +45,12 @@ class ShardedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch.no_torch_function():
+        with private.no_torch_function():
             return OVERRIDES.get(func, func)(*args, **kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise NotImplementedError("hp.runtime.dispatch replaces this")
 
     @property
     def data(self) -> torch.Tensor:
-        return _torch.get_data(self)
+        return private.get_data(self)
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
@@ -66,7 +58,7 @@ class ShardedTensor(torch.Tensor):
             layout = self._value.layout.reduced
             fits = layout.shape == new.shape
             agree.note_plain(layout.mesh, "a plain tensor assigned to .data", [new])
-            with _torch.below_autograd():
+            with private.below_autograd():
                 source = values.Plain(new.detach(), layout.mesh)
                 new = wrap(values.copy(source, layout.replace(dtype=new.dtype) if fits else source.layout))
             new._value.writes = (self._value.root or self._value).writes + 1  # ranks compare that count
@@ -76,14 +68,14 @@ class ShardedTensor(torch.Tensor):
         self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
     ) -> None:
         """Through `__torch_function__`, the overrides would be off for all that backward runs, such as a checkpoint."""
-        if _torch.has_function_mode() or not self.grad_fn or gradient is not None or self.ndim or self.is_complex():
+        if private.has_function_mode() or not self.grad_fn or gradient is not None or self.ndim or self.is_complex():
             return super().backward(gradient, retain_graph, create_graph, inputs)
         edge = torch.autograd.graph.get_gradient_edge(self)
         torch.autograd.backward([edge], [torch.ones_like(self)], retain_graph, create_graph, inputs=inputs)
 
     # These read the data pointer, or run where dispatch is off, as inside `torch.tensor([a, b])`.
     def tolist(self) -> Any:
-        with _torch.below_autograd():
+        with private.below_autograd():
             return whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -125,7 +117,7 @@ class ShardedTensor(torch.Tensor):
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
             )
-        with _torch.below_autograd():
+        with private.below_autograd():
             new = memo[id(self)] = wrap(values.copy(value_of(self), self._value.layout.fetched))
         new.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         vars(new).update(copy.deepcopy(_attributes(self), memo))
@@ -137,7 +129,7 @@ class ShardedTensor(torch.Tensor):
             raise ShardingError(
                 f"pickling {layout} would keep only this rank's shard. Use hp.save, or hp.gather it first."
             )
-        with _torch.below_autograd():
+        with private.below_autograd():
             shards = values.copy(self._value, layout.fetched).shards
         saved = portable.describe(layout.fetched)
         return _restored, (saved, self.stride(), shards, self.requires_grad, _attributes(self))
@@ -188,7 +180,7 @@ def _is_at_hand(value: Value) -> bool:
     return not value.layout.axes and not values.is_stale(value) and not state.tracer
 
 
-_make, _STRIDED = _torch.make_wrapper, torch.strided
+_make, _STRIDED = private.make_wrapper, torch.strided
 
 
 def wrap(value: Value) -> ShardedTensor:
@@ -206,13 +198,13 @@ def value_of(x: ShardedTensor) -> Value:
 
 def become(x: ShardedTensor, other: ShardedTensor) -> None:
     """Make `x` an alias of `other`, shape and all, keeping its identity and its place in autograd."""
-    with _torch.no_torch_function():
+    with private.no_torch_function():
         if x.is_meta == other.is_meta:
-            _torch.set_data(x, other)
+            private.set_data(x, other)
         else:  # torch sets no data across the meta device
             other = wrap(other._value).requires_grad_(x.requires_grad)  # type: ignore[assignment]
             vars(other).update(_attributes(x))
-            return _torch.swap(x, other)
+            return private.swap(x, other)
     x._value = other._value
 
 
@@ -224,7 +216,7 @@ def whole(x: ShardedTensor) -> torch.Tensor:
         return state.tracer.guess(x)
     if value.layout.is_manual:
         return value.shards[0]
-    with _torch.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
+    with private.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
         return values.copy(x._value, x._value.layout.whole).shards[0]
 
 
@@ -237,9 +229,9 @@ def _element(x: ShardedTensor) -> torch.Tensor:
 def unwrap(x: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
     """The tensor inside torch.func's wrappers, and which of its dims `x` shows; vmap hides the others."""
     hidden = []
-    while _torch.is_wrapped(x):
-        hidden += [_torch.batch_dim(x)] * _torch.is_batched(x)
-        x = _torch.unwrap_once(x)
+    while private.is_wrapped(x):
+        hidden += [private.batch_dim(x)] * private.is_batched(x)
+        x = private.unwrap_once(x)
     shown = list(range(len(x._value.layout.dims) if isinstance(x, ShardedTensor) else x.ndim))
     for dim in reversed(hidden):
         del shown[dim]
@@ -257,7 +249,3 @@ def layout_or_none(x: Any) -> Layout | None:
         return None
     layout = inner._value.layout
     return layout if inner is x else layout.permuted(shown)
-
-
-_torch.allow_foreach(ShardedTensor)
-torch.serialization.add_safe_globals([_restored])

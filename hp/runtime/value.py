@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp import _torch
+from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout, Mesh
 from hp.layout.moves import Hop, route
 from hp.ops.meta import Operand, dense_strides
-from hp.runtime import agree, pieces
+from hp.runtime.agreement import agree
 from hp.runtime.backends import backend_of
 from hp.runtime.context import state
-from hp.runtime.pieces import Shards
 from hp.runtime.record import note
+from hp.runtime.shards import Shards, local_hop
 
 _LONGEST_CHAIN = 3  # of mirrors, each a copy of the next
 
@@ -87,7 +87,7 @@ class Plain(Value):
 
     @property
     def writes(self) -> int:
-        return _torch.version(self.shards[0]) + getattr(self.shards[0].untyped_storage(), "hp_writes", 0)
+        return private.version(self.shards[0]) + getattr(self.shards[0].untyped_storage(), "hp_writes", 0)
 
     @writes.setter
     def writes(self, _: int) -> None:
@@ -121,7 +121,7 @@ def run_hop(
 ) -> Shards:
     """One hop of the move from `source` to `target`. Dims keep their `order` in memory."""
     if hop.local:
-        return pieces.local_hop(hop, shards)
+        return local_hop(hop, shards)
     entry = note(hop, source, target)
     if shards[0].is_conj() or shards[0].is_neg():
         shards = tuple(torch.empty_like(shard).copy_(shard) for shard in shards)
@@ -130,7 +130,7 @@ def run_hop(
         hop, shards = hop.permuted(order), tuple(shard.permute(order) for shard in shards)
     if state.tracer:
         shards = state.tracer.collective(hop, shards, entry, origin)
-    elif shards[0].is_meta or isinstance(shards[0], _torch.FakeTensor):
+    elif shards[0].is_meta or isinstance(shards[0], private.FakeTensor):
         shards = blank(Operand(hop.target), shards[0]).shards
     else:
         check = agree.before_collective(source.mesh, hop.axes)

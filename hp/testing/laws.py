@@ -11,9 +11,9 @@ from hp import trees
 from hp.layout import Layout, Mesh
 from hp.ops.meta import Operand
 from hp.runtime import value as values
-from hp.runtime.pieces import neutral
 from hp.runtime.place import gather
 from hp.runtime.record import Log, record
+from hp.runtime.shards import neutral
 from hp.runtime.tensor import wrap
 from hp.testing import strategies
 from hp.transforms.shard import shard

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import patches
+from hp.runtime.adapters.optimizers import split_state
 from hp.runtime.context import state
-from hp.runtime.optimizers import split_state
 
 
 class DrySteps:
@@ -24,7 +25,7 @@ class DrySteps:
             with (
                 register_optimizer_step_pre_hook(self._start),
                 register_optimizer_step_post_hook(self._end),
-                _torch.compiling(self._is_compiling),
+                patches.compiling(self._is_compiling),
             ):
                 yield
         finally:

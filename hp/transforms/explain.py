@@ -7,22 +7,23 @@ from typing import Any
 
 import torch
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import patches, private
 from hp.errors import user_line
+from hp.graph import executors
+from hp.graph.program import Exchange, Node, Program, Step, Storage
+from hp.graph.reuse import ReusingTracer
+from hp.graph.tracer import Tracer
 from hp.layout import Layout, Mesh
 from hp.layout.moves import Hop
 from hp.runtime.backends.distributed import buffer_bytes
 from hp.runtime.context import state
 from hp.runtime.record import Collective
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, wrap
-from hp.transforms import passes
-from hp.transforms.arguments import shards_of
 from hp.transforms.dry_steps import DrySteps
 from hp.transforms.infer import Guesser
-from hp.transforms.program import Exchange, Node, Program, Step, Storage
-from hp.transforms.reuse import ReusingTracer
-from hp.transforms.staged import no_cast_cache
-from hp.transforms.trace import Tracer
+from hp.transforms.jit.arguments import shards_of
+from hp.transforms.jit.traced_call import no_cast_cache
 
 _MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
 Event = tuple[Storage, int]  # an allocation (+1) or a release (-1)
@@ -81,12 +82,12 @@ class Explainer(Guesser, ReusingTracer):
         ins, outs = (
             tuple(x._value.layout.fetched for x in xs if isinstance(x, ShardedTensor)) for xs in (operands, made)
         )
-        node, line = _torch.current_node(), user_line()
+        node, line = private.current_node(), user_line()
         if node is None:
-            self.lines.setdefault(_torch.next_sequence_nr() - 1, line)
+            self.lines.setdefault(private.next_sequence_nr() - 1, line)
         if ins or outs:
             self.meshes[(ins + outs)[0].mesh] = None
-            where = line if node is None else self.lines.get(_torch.sequence_nr(node), line)
+            where = line if node is None else self.lines.get(private.sequence_nr(node), line)
             self.ops[len(self.steps) - 1] = Op(
                 step.name, where, node is not None, ins, outs, self.log.collectives[self.heard :]
             )
@@ -99,7 +100,7 @@ class Explainer(Guesser, ReusingTracer):
 
     def inline(self, run: Callable[[], Any]) -> Any:
         """A jitted function's collectives and memory are those of its program."""
-        if self.jitted or _torch.in_functorch():
+        if self.jitted or private.in_functorch():
             return run()
         self.jitted, first_step = True, len(self.steps)
         start, heard, events = len(self.nodes), len(self.log.collectives), len(self.memory)
@@ -130,7 +131,9 @@ class Explainer(Guesser, ReusingTracer):
             outputs = {var.storage: var for node in nodes for var in node.outs if var.storage in held} | outputs
         wanted = self.places([*made, *(x for x, _ in self.captured.values())]) + self.given
         wanted += [place for step in self.steps[:first_step] for place in step.writes]
-        program = passes.for_replay(passes.optimise(Program(inputs, nodes, list(outputs.values())), self.steps, wanted))
+        program = executors.for_replay(
+            executors.optimise(Program(inputs, nodes, list(outputs.values())), self.steps, wanted)
+        )
         copies: dict[Storage, Storage] = {}
         replayed = [(copies.setdefault(s, dataclasses.replace(s)), change) for s, change in _lifetimes(program)]
         handed = [(copies[s], -1) for s in {var.storage for var in program.outputs} & copies.keys()]
@@ -208,7 +211,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     tracer.given = tracer.places(trees.tensors(inputs))
     with (
         _restoring_gradients(tracer),
-        _torch.no_recompute_check(),
+        patches.no_recompute_check(),
         no_cast_cache(),
         tracer.active(),
         tracer.optimizers.watching(),

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import patches, private
 from hp.errors import ShardingError
+from hp.graph.tracer import Tracer
 from hp.layout import Dim, Layout
 from hp.ops import planner
 from hp.ops.schema import schema_of
 from hp.runtime import value as values
 from hp.runtime.context import on_behalf_of, state
+from hp.runtime.rng.generators import undrawn
 from hp.runtime.tensor import ShardedTensor, layout_or_none
 from hp.transforms.meta_device import OnMeshDevice
-from hp.transforms.seeds import undrawn
-from hp.transforms.trace import Tracer
 
 
 class Guesser(Tracer):
@@ -34,7 +35,7 @@ class Guesser(Tracer):
         with (
             super().active(),
             undrawn(),
-            _torch.constants_on_cpu(),
+            patches.constants_on_cpu(),
             OnMeshDevice(self) as mode,
         ):
             self.on_device = mode.on_device
@@ -62,10 +63,10 @@ class Guesser(Tracer):
         if x.dtype == torch.bool:
             raise self.needs_data("branches on a tensor's value")
         if isinstance(x, ShardedTensor):
-            with _torch.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
+            with private.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
                 values.read(self.value_of(x), x._value.layout.whole)
         self.guessed = True
-        with _torch.no_modes(), _torch.below_autograd():
+        with private.no_modes(), private.below_autograd():
             return torch.full(x.shape, self.number, dtype=x.dtype)
 
     def without_data(self, op: Any, args: Any) -> Any:
@@ -75,7 +76,7 @@ class Guesser(Tracer):
             return super().without_data(op, args)
         # Made-up data with `number` different values, of which one is zero.
         self.guessed = True
-        with _torch.no_modes(), _torch.below_autograd():
+        with private.no_modes(), private.below_autograd():
             data = trees.map_tensors(
                 lambda x: torch.arange(x.numel()).clamp(max=self.number).view(x.shape).to(x.dtype) * (self.number > 2),
                 args,

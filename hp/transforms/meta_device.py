@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import private
 from hp.errors import ShardingError, user_line
+from hp.graph.program import mapped
 from hp.ops.meta import Operand
 from hp.ops.schema import results
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.value import Value
-from hp.transforms.program import mapped
 
 
 class OnMeshDevice(TorchFunctionMode):
@@ -29,7 +30,7 @@ class OnMeshDevice(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Where the tracer is not among the modes, the call is its own, and a meta tensor is part of a fake one.
-        if self.tracer in _torch.dispatch_modes() and any(map(_is_meta, results([args, *kwargs.values()]))):
+        if self.tracer in private.dispatch_modes() and any(map(_is_meta, results([args, *kwargs.values()]))):
             args, kwargs = mapped(self.on_device, (args, kwargs), torch.Tensor)
         if self.tracer.device.type == "cuda" and not torch.cuda.is_available():
             _refuse_autograd_without_a_gpu(func, [args, *kwargs.values()])
@@ -39,15 +40,15 @@ class OnMeshDevice(TorchFunctionMode):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        with _torch.no_modes(), _torch.no_torch_function_at_all(), torch.inference_mode(False):
+        with private.no_modes(), private.no_torch_function_at_all(), torch.inference_mode(False):
             for x, before in self.moved:
-                _torch.set_data(x, before)
+                private.set_data(x, before)
 
     def on_device(self, x: torch.Tensor) -> torch.Tensor:
         """`x` itself, unless it is a plain meta tensor: that has a stand-in."""
         if not _is_meta(x):
             return x
-        with _torch.no_modes(), _torch.no_torch_function_at_all(), torch.inference_mode(False):
+        with private.no_modes(), private.no_torch_function_at_all(), torch.inference_mode(False):
             return self._relabelled(x) if isinstance(x, ShardedTensor) else self._stand_in(x)
 
     def _relabelled(self, x: ShardedTensor) -> ShardedTensor:
@@ -55,7 +56,7 @@ class OnMeshDevice(TorchFunctionMode):
         value = x._value
         self.tracer.device = value.layout.mesh.device
         self.moved.append((x, _labelled(value, x.device)))
-        _torch.set_data(x, _labelled(value, self.tracer.device))
+        private.set_data(x, _labelled(value, self.tracer.device))
         if x.is_leaf and x.grad is not None:
             self.on_device(x.grad)
         return x
@@ -68,7 +69,7 @@ class OnMeshDevice(TorchFunctionMode):
 
 def _refuse_autograd_without_a_gpu(func: Any, args: Any) -> None:
     """A CPU build of torch can't even record a graph on CUDA tensors. A CUDA build fails only in backward."""
-    if _torch.knows_cuda():
+    if private.knows_cuda():
         is_backward = func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         fails = is_backward and torch.backends.cuda.is_built()
     else:
@@ -81,9 +82,9 @@ def _refuse_autograd_without_a_gpu(func: Any, args: Any) -> None:
 
 
 def _is_meta(x: Any) -> bool:
-    if not isinstance(x, torch.Tensor) or isinstance(x, _torch.FakeTensor) or _torch.is_wrapped(x):
+    if not isinstance(x, torch.Tensor) or isinstance(x, private.FakeTensor) or private.is_wrapped(x):
         return False
-    with _torch.no_torch_function_at_all():
+    with private.no_torch_function_at_all():
         return x.is_meta and not x.is_inference()  # torch lets nothing change such a tensor's device
 
 

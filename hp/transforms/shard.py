@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
-from hp import _torch, trees
+from hp import trees
+from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Mesh
 from hp.layout.layout import check_spec
-from hp.runtime import agree, overrides, record
-from hp.runtime.boundary import Request, keep_gradient_layout, move
+from hp.runtime import record
+from hp.runtime.adapters import functions
+from hp.runtime.agreement import agree
 from hp.runtime.context import state
 from hp.runtime.place import check_mesh, place, plain_tensors
+from hp.runtime.reshard import Request, keep_gradient_layout, move
 from hp.runtime.tensor import layout_or_none, unwrap
 
 
@@ -88,7 +91,11 @@ def shard(
                     moved.append((old, new, _writes(new)))
             limit = state.allowed if not strict else allowed if state.allowed is None else allowed & set(state.allowed)
             # Under torch.func, the backward of a write through a view would otherwise go through as_strided.
-            with state.set(inside=True, mesh=mesh, allowed=limit), _torch.replay_views(True), overrides.in_torch_func():
+            with (
+                state.set(inside=True, mesh=mesh, allowed=limit),
+                private.replay_views(True),
+                functions.in_torch_func(),
+            ):
                 out = fn(*inner, **kwargs)
                 for old, new, writes in moved:
                     if _writes(new) != writes:
@@ -102,7 +109,7 @@ def shard(
 
 
 def _writes(x: torch.Tensor) -> int:
-    return _torch.version(x) if _torch.is_wrapped(x) else _torch.version(unwrap(x)[0])
+    return private.version(x) if private.is_wrapped(x) else private.version(unwrap(x)[0])
 
 
 def _tell_autograd(old: torch.Tensor, new: torch.Tensor) -> None:
@@ -114,8 +121,8 @@ def _tell_autograd(old: torch.Tensor, new: torch.Tensor) -> None:
             "can't reach the caller's tensor, as that was moved. Pass it in the layout of its spec, or return a view."
         )
     tracked = (
-        _torch.is_wrapped(new)
-        or _torch.in_forward_ad()
+        private.is_wrapped(new)
+        or private.in_forward_ad()
         or (new.requires_grad and not (old.is_leaf and old.requires_grad))
     )
     if tracked:

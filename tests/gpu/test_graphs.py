@@ -105,7 +105,7 @@ def test_a_program_that_waits_for_the_gpu_runs_without_a_graph(name):
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU's programs are captured")
 def test_a_failed_capture_leaves_everything_usable(monkeypatch):
-    monkeypatch.setattr("hp.transforms.passes.cuda_graph._WAITING", ())
+    monkeypatch.setattr("hp.graph.executors.cuda_graph._WAITING", ())
     staged, check = compiled(fn := WAITING["linalg.inv"]), functools.partial(torch.rand, 3, device=DEVICE)
     with pytest.warns(UserWarning, match="can't capture a CUDA graph"):
         for x in randn(5, 2, 4, 4):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import hp
-from hp import _torch
+from hp.compat import private
 from hp.ops.schema import schema_of
 from hp.runtime import dispatch
 from hp.testing import assert_matches
@@ -28,7 +28,7 @@ def spread(xs, specs=SPECS):
 
 
 def every_op():
-    names = sorted(name[6:].partition(".") for name in _torch.all_ops() if name.startswith("aten::_foreach_"))
+    names = sorted(name[6:].partition(".") for name in private.all_ops() if name.startswith("aten::_foreach_"))
     ops = [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
     return [op for op in ops if not schema_of(op).outs and schema_of(op).name != "_foreach_mm"]
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import hp
 from hp import P, ShardingError
 from hp.errors import EagerWarning
-from hp.runtime import agree, ledger
+from hp.runtime.agreement import agree, ledger
 from hp.runtime.backends.board import Board
 from tests.helpers import assert_equal, line, put, square
 

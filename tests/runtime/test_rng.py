@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import hp
-from hp.runtime import counter_rng
+from hp.runtime.rng import counter
 from hp.testing import assert_matches
 from tests.helpers import assert_equal, kinds, put, traffic
 
@@ -112,7 +112,7 @@ def test_blocks_change_no_draw(monkeypatch):
 
     x = put(torch.rand(4, 6, 5), None, "x", mesh=mesh())
     want = drawn()
-    monkeypatch.setattr(counter_rng, "_BLOCK", 7)
+    monkeypatch.setattr(counter, "_BLOCK", 7)
     assert_equal(drawn(), want, atol=0, rtol=0)
 
 
@@ -208,4 +208,4 @@ def test_the_temporaries_of_a_sharded_draw_are_a_block_at_most():
     draw = lambda x: hp.local_shards(torch.randn_like(put(x, "x", mesh=mesh())))
     program = make_fx(draw, tracing_mode="fake")(torch.zeros(512, 2048))
     made = [node.meta.get("val") for node in program.graph.nodes]
-    assert max(y.numel() for y in made if torch.is_tensor(y) and y.dtype.itemsize == 8) == counter_rng._BLOCK
+    assert max(y.numel() for y in made if torch.is_tensor(y) and y.dtype.itemsize == 8) == counter._BLOCK

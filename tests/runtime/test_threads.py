@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import hp
-from hp import P, _torch
+from hp import P
+from hp.compat import private
 from tests.helpers import assert_equal, kinds, line, put
 
 WAIT = 60  # seconds, which only a broken test waits for
@@ -167,7 +168,7 @@ def in_autograds_thread(fn):
     return result
 
 
-@pytest.mark.skipif(not _torch.HAS_THREAD_STATE, reason="this torch can't hand an object to autograd's threads")
+@pytest.mark.skipif(not private.HAS_THREAD_STATE, reason="this torch can't hand an object to autograd's threads")
 def test_autograds_threads_work_under_the_callers_state():
     x = put(torch.ones(8), "x")
     with hp.record() as log:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import hp
-from hp import P, _torch
-from hp.transforms.passes import inductor
+from hp import P
+from hp.compat import private
+from hp.graph.executors import inductor
 from tests.helpers import assert_equal, put, square
 
 compiled = hp.jit(compile=True)
@@ -120,7 +121,7 @@ def test_a_rank_whose_compiler_fails_replays_and_keeps_in_step(backend):
     failure = RuntimeError("no compiler")
     with contextlib.ExitStack() as stack:
         if mesh.is_main:
-            stack.enter_context(mock.patch.object(_torch, "inductor", side_effect=failure))
+            stack.enter_context(mock.patch.object(private, "inductor", side_effect=failure))
             stack.enter_context(pytest.warns(UserWarning, match="Inductor failed: no compiler"))
         assert_equal([staged(x, w) for _ in range(3)], [fn(x, w)] * 3)
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import hp
 from hp import P, ShardingError
 from hp.testing import assert_matches
-from hp.transforms import jit
+from hp.transforms.jit import jitted
 from tests.helpers import assert_equal, eagerly, kinds, line, put, square, traffic
 from tests.ops.test_core_rules import CASES
 
@@ -197,9 +197,9 @@ def test_what_a_replay_cannot_do_is_refused_with_the_line(fn, message):
 def test_retracing_warns_by_name_and_the_cache_is_bounded():
     fn, x = hp.jit(lambda x, rate: x * rate), put(torch.ones(4), "x")
     with pytest.warns(UserWarning, match="'rate'"):
-        for step in range(jit.MOST_TRACES + 5):
+        for step in range(jitted.MOST_TRACES + 5):
             fn(x, step / 10)
-    assert sum(map(len, fn._traces.values())) == jit.MOST_TRACES
+    assert sum(map(len, fn._traces.values())) == jitted.MOST_TRACES
 
 
 @pytest.mark.parametrize("how", ["out_specs", "update", "backward"])

@@ -79,7 +79,7 @@ def test_a_stored_apply_gives_the_right_gradient_or_is_refused():
     squares = hp.shard_map(line(), P("x"), P("x"))(lambda x: stored(x, x))(x)
     assert_equal(torch.autograd.grad(squares.sum(), x), (2 * x,))
     mixed = hp.shard_map(line(), (P(), P("x")), P("x"))(lambda w, x: stored(w, x[0]))
-    if hp._torch._APPLIES_IN_CPP:
+    if hp.compat.patches._APPLIES_IN_CPP:
         with pytest.raises(hp.ShardingError, match=r"stored `Product.apply`"):
             mixed(w, x)
     else:

@@ -1,7 +1,9 @@
-"""The rules, a file a family. Importing a file fills the table."""
+"""The rules, a file a family. `load` enters them in the table."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+
+def load() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")

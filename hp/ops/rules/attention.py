@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import private
+from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.locate import positions
@@ -70,7 +70,7 @@ def _reseeded(name: str) -> Op:
             if last:
                 torch.rand((), device=device)
 
-    signature = str(_torch.schema(op)).partition("(")[2]
+    signature = str(private.schema(op)).partition("(")[2]
     _LIBRARY.define(
         f"{name}(int stream, bool last, {signature}",
         tags=[torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe],

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import patches
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Kernel, Plan, Run, Steps, dims
 from hp.ops.rules.shift import fitted, in_one_piece
@@ -58,8 +58,8 @@ _CORES |= {
     for name in names.split()
     for suffix in ("", "_backward")
 }
-_torch.give_meta_kernel(aten.cudnn_grid_sampler.default, lambda x, grid: aten.grid_sampler_2d(x, grid, 0, 0, True))
-_torch.give_meta_kernel(
+patches.give_meta_kernel(aten.cudnn_grid_sampler.default, lambda x, grid: aten.grid_sampler_2d(x, grid, 0, 0, True))
+patches.give_meta_kernel(
     aten.cudnn_grid_sampler_backward.default, lambda x, grid, _: (x.new_empty(x.shape), grid.new_empty(grid.shape))
 )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Span
 from hp.ops.factors import Factors, Here, Plan

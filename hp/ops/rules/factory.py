@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan, dims
 from hp.ops.meta import MENDS, Operand, dense_strides

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import patches
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan, Run, Steps, dims
 from hp.ops.schema import Kwargs, overloads, schema_of
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 for _packet in (aten._fused_sgd_, aten._fused_adagrad_, aten._amp_foreach_non_finite_check_and_unscale_):
     for _op in overloads(_packet):
-        _torch.give_meta_kernel(_op)
+        patches.give_meta_kernel(_op)
 
 
 def _groups(keys: Iterable[Hashable]) -> list[list[int]]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Kernel, Plan, Run, Steps, dims
 from hp.ops.locate import from_front, locate, only

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Runs
 from hp.ops.factors import Factors, Here, Plan, Run, Steps, dims

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors
 from hp.ops.schema import schema_of

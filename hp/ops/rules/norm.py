@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
 from hp.ops.meta import MENDS

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import ANY, Factors, Steps, dims
 from hp.ops.schema import results, schema_of

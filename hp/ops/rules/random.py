@@ -5,7 +5,7 @@ The others (poisson, gamma, rrelu) can only match torch by seeing all of their i
 
 from typing import Any
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, dims
 from hp.ops.rules.pointwise import elementwise

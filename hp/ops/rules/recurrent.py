@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import patches
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here
 from hp.ops.meta import STATIC_MENDS
@@ -76,6 +76,6 @@ def _gru_cell_backward_shapes(grad: Tensor, workspace: Tensor, has_bias: bool) -
     return *gates, grad.new_empty(grad.shape), *(t.sum(0) if has_bias else None for t in gates)
 
 
-_torch.replace_meta_kernel(aten._thnn_fused_lstm_cell.default, _lstm_cell_shapes)  # torch's fails without biases
-_torch.give_meta_kernel(aten._thnn_fused_gru_cell.default, _gru_cell_shapes)
-_torch.give_meta_kernel(aten._thnn_fused_gru_cell_backward.default, _gru_cell_backward_shapes)
+patches.replace_meta_kernel(aten._thnn_fused_lstm_cell.default, _lstm_cell_shapes)  # torch's fails without biases
+patches.give_meta_kernel(aten._thnn_fused_gru_cell.default, _gru_cell_shapes)
+patches.give_meta_kernel(aten._thnn_fused_gru_cell_backward.default, _gru_cell_backward_shapes)

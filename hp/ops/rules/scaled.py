@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hp import _torch
+from hp.compat import patches
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.meta import STATIC_MENDS
@@ -98,6 +98,6 @@ def _grouped_shapes(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return a.new_empty(*groups, rows, columns + -columns % 8, dtype=torch.bfloat16)[..., :columns]
 
 
-_torch.give_meta_kernel(aten._scaled_grouped_mm_v2.default, _grouped_shapes)
+patches.give_meta_kernel(aten._scaled_grouped_mm_v2.default, _grouped_shapes)
 # Without an `out_dtype`, its meta kernel gives float8.
 STATIC_MENDS[aten._scaled_grouped_mm.default] = lambda out, bound: out.to(torch.bfloat16)

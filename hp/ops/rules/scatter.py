@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import ANY, Factors, Here, Kernel, Plan, Run, Steps, wrap_dim
 from hp.ops.locate import from_front, locate, only, with_spare

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Span
 from hp.ops.factors import ANY, Factors, Here, Plan, Run, Steps, dims, wrap_dim

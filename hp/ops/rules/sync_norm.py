@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from hp import _torch
-from hp._torch import Op
+from hp.compat import patches
+from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Run, Steps
 from hp.ops.rules.norm import by_channel, means_over, moments, normalized
@@ -99,7 +99,7 @@ def _sums_shapes(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: 
 
 
 for _name in "stats update_stats gather_stats gather_stats_with_counts".split():
-    _torch.give_meta_kernel(getattr(aten, f"batch_norm_{_name}").default, _two_statistics)
-_torch.give_meta_kernel(aten.batch_norm_elemt.default, lambda x, *_: torch.empty_like(x))
-_torch.give_meta_kernel(aten.batch_norm_backward_reduce.default, _sums_shapes)
-_torch.give_meta_kernel(aten.batch_norm_backward_elemt.default, lambda grad, x, *_: torch.empty_like(x))
+    patches.give_meta_kernel(getattr(aten, f"batch_norm_{_name}").default, _two_statistics)
+patches.give_meta_kernel(aten.batch_norm_elemt.default, lambda x, *_: torch.empty_like(x))
+patches.give_meta_kernel(aten.batch_norm_backward_reduce.default, _sums_shapes)
+patches.give_meta_kernel(aten.batch_norm_backward_elemt.default, lambda grad, x, *_: torch.empty_like(x))

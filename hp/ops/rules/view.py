@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hp._torch import Op
+from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import ANY, Factors, Plan, dims, wrap_dim
 from hp.ops.table import rule

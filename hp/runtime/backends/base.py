@@ -10,7 +10,7 @@ import torch
 from hp.layout import Coords, Mesh, boxes
 from hp.layout.boxes import Piece
 from hp.layout.moves import Hop
-from hp.runtime.pieces import Shards, combine, put
+from hp.runtime.shards import Shards, combine, put
 
 
 class Transfer(NamedTuple):

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hp import _torch
+from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Coords, Mesh, boxes
 from hp.layout.moves import Hop
 from hp.runtime.backends import job
 from hp.runtime.backends.base import Backend, arrivals, assemble, transfers
 from hp.runtime.context import MAIN, state, this_thread
-from hp.runtime.pieces import Shards, combine, take
+from hp.runtime.shards import Shards, combine, take
 
 # What gloo and NCCL both sum. Everything else travels as bytes and is reduced here; gloo's MAX loses NaN.
 SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
@@ -228,7 +228,7 @@ class Distributed(Backend):
     def _tiled(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         """The library's own all_gather or reduce_scatter, which needs no buffer."""
         new, group = shard.new_empty(arrivals(hop)[0][0]), self.group(hop.axes, shard.device)
-        start = _torch.all_gather if hop.kind == "all_gather" else _torch.reduce_scatter
+        start = private.all_gather if hop.kind == "all_gather" else private.reduce_scatter
         return start(new.view(-1), shard.contiguous().view(-1), group=group, async_op=True), lambda: new
 
     def _gather(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
@@ -236,7 +236,7 @@ class Distributed(Backend):
         (shape, came), ranks = arrivals(hop)[0], self.members(hop.axes, self.coords)
         buffer = shard.new_empty(len(ranks), *shard.shape)
         group = self.group(hop.axes, shard.device)
-        work = _torch.all_gather(_bytes(buffer), _bytes(shard), group=group, async_op=True)
+        work = private.all_gather(_bytes(buffer), _bytes(shard), group=group, async_op=True)
         return work, lambda: assemble(
             hop, shape, came, [buffer[ranks.index(self.rank(peer))] for peer, _ in came], shard
         )

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hp import _torch
+from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.runtime.backends.board import Board
 
@@ -55,7 +55,7 @@ def libraries() -> dict[str, str]:
 def _libraries_for(device: torch.device) -> str:
     if device.type != "cuda" and not (dist.is_nccl_available() and torch.cuda.device_count()):
         return "gloo"
-    if device.type != "cuda" and _torch.NCCL_CONNECTS_AT_ONCE:
+    if device.type != "cuda" and private.NCCL_CONNECTS_AT_ONCE:
         return "cpu:gloo"  # there may be fewer GPUs than ranks. A later mesh on them makes NCCL groups of its own
     return "cpu:gloo,cuda:nccl"
 
@@ -66,7 +66,7 @@ def start(device: torch.device) -> None:
         if dist.is_initialized():
             return
         alone: Any = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        gpu = device if device.type == "cuda" and _torch.NCCL_CONNECTS_AT_ONCE else None
+        gpu = device if device.type == "cuda" and private.NCCL_CONNECTS_AT_ONCE else None
         try:
             dist.init_process_group(_libraries_for(device), timeout=timeout(), device_id=gpu, **alone)
         except dist.DistError as error:
@@ -83,7 +83,7 @@ def store(name: str) -> Any:
         if world() not in _numbers:
             _numbers[world()] = next(_next_number)
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    return dist.PrefixStore(f"hp/{restarts}/{_numbers[world()]}/{name}", _torch.default_store())
+    return dist.PrefixStore(f"hp/{restarts}/{_numbers[world()]}/{name}", private.default_store())
 
 
 @functools.cache
@@ -114,7 +114,7 @@ def end() -> None:
     if is_orderly:
         dist.destroy_process_group()
     else:
-        _torch.abort_job()
+        private.abort_job()
 
 
 def _all_are_leaving() -> bool:

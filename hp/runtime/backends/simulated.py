@@ -7,7 +7,7 @@ import torch
 
 from hp.layout.moves import Hop
 from hp.runtime.backends.base import Backend, arrivals, assemble
-from hp.runtime.pieces import Shards, local_hop, take
+from hp.runtime.shards import Shards, local_hop, take
 
 
 class Simulated(Backend):

@@ -1,0 +1,318 @@
+"""The private names of torch that hp uses. An upgrade has this file and `patches.py` to check."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._ops import OpOverload as Op
+from torch._ops import OpOverloadPacket as Packet
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as no_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "Op", "Packet", "TorchDispatchMode", "no_modes"]
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+NO_META = (UnsupportedOperatorException, NotImplementedError)
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+set_data = _C.TensorBase.data.__set__
+tolist = _C.TensorBase.tolist
+get_data = _C.TensorBase.data.__get__
+set_conj, set_neg = _C._set_conj, _C._set_neg
+no_torch_function_at_all = _C.DisableTorchFunction
+no_torch_function = _C.DisableTorchFunctionSubclass
+next_sequence_nr = _C._autograd._get_sequence_nr
+current_node = _C._current_autograd_node
+AccumulateGrad = _C._functions.AccumulateGrad
+PythonNode = torch.autograd.function.BackwardCFunction
+replay_views: Any = torch.autograd._force_original_view_tracking
+no_autocast = _C._DisableAutocast
+has_function_mode = _C._is_torch_function_mode_enabled
+in_functorch = _C._are_functorch_transforms_active
+is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+unwrap_once = _C._functorch.get_unwrapped
+is_batched = _C._functorch.is_batchedtensor
+batch_dim = _C._functorch.maybe_get_bdim
+PRINT_OPTIONS, print_options = torch._tensor_str.PRINT_OPTS, torch._tensor_str.printoptions
+
+# Autograd hands torch's thread state to its own threads. An entry that is left when a thread ends can deadlock the
+# interpreter's exit. torch 2.11 can't drop an entry, and frees the object in it too early, so there Python keeps them.
+HAS_THREAD_STATE = hasattr(_C, "_remove_obj_from_tls")
+if HAS_THREAD_STATE:
+    is_in_thread_state, from_thread_state = _C._is_key_in_tls, _C._get_obj_in_tls
+    put_in_thread_state, drop_from_thread_state = _C._stash_obj_in_tls, _C._remove_obj_from_tls
+else:
+    _entries = threading.local()
+    is_in_thread_state, from_thread_state = functools.partial(hasattr, _entries), functools.partial(getattr, _entries)
+    put_in_thread_state = functools.partial(setattr, _entries)
+    drop_from_thread_state = lambda key: vars(_entries).pop(key, None)
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def canonical(op: Op) -> Op:
+    """A custom op that is defined again, as in a notebook, gets a second object when the old definition is freed."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._name)
+    return definition._opoverload if definition else op
+
+
+def fast(op: Op) -> Callable[..., Any]:
+    """The op without its Python frame."""
+    return op._op
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return _C._storage_address(tensor)
+
+
+def sequence_nr(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def all_ops() -> list[str]:
+    return _C._dispatch_get_all_op_names()
+
+
+def has_kernel(op: Op) -> bool:
+    return _C._dispatch_has_kernel(op.name())
+
+
+def has_cpu_kernel(op: Op) -> bool:
+    return has_kernel(op) and _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+
+
+def is_composite(op: Op) -> bool:
+    """Whether torch itself defines the op by other ops. Such ops reach dispatch only where autograd is off."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return (
+        has_kernel(op) and has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd")
+    )
+
+
+def run_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """The C++ definition. `op.decompose` prefers Python ones, which draw other random numbers."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decompositions(core: bool) -> Any:
+    from torch import _decomp
+
+    return _decomp.core_aten_decompositions() if core else _decomp.decomposition_table
+
+
+_ABOVE = _C.DispatchKeySet(_Key.ADInplaceOrView)
+for _name in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA"):
+    _ABOVE = _ABOVE | _C.DispatchKeySet(getattr(_Key, _name))
+
+
+class below_autograd:
+    """Run as a kernel does: unseen by autograd, autocast and torch.func, whose wrappers must never become shards."""
+
+    def __enter__(self) -> None:
+        self.guards = (_C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_ABOVE), _C.DisableTorchFunction())
+        for guard in self.guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self.guards):
+            guard.__exit__(*error)
+
+
+@contextlib.contextmanager
+def lazy_signs() -> Iterator[None]:
+    """Dispatch turns off the keys that honour `conj()` and `neg` views, on which complex kernels rely."""
+    with _C._SetExcludeDispatchKeyGuard(_Key.Conjugate, False), _C._SetExcludeDispatchKeyGuard(_Key.Negative, False):
+        yield
+
+
+def has_hook(tensor: torch.Tensor, mark: str) -> bool:
+    return any(hasattr(hook, mark) for hook in (tensor._backward_hooks or {}).values())
+
+
+def has_pre_hook(module: torch.nn.Module, hook: Any) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As inside an activation checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def abort_job() -> None:
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
+# torch 2.13 renamed these two, and warns of the old names.
+all_gather = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
+reduce_scatter = getattr(torch.distributed, "reduce_scatter_single", torch.distributed.reduce_scatter_tensor)
+# Newer versions connect NCCL when the job starts, and not at its first collective on a GPU.
+NCCL_CONNECTS_AT_ONCE = hasattr(torch.distributed.distributed_c10d, "_nccl2_device")
+is_forked_from_cuda = torch.cuda._is_in_bad_fork
+
+
+def forget_cublas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()
+
+
+def abandon_pool(device: torch.device, pool: Any) -> None:
+    """After a failed capture. Some versions of torch leave the allocator sending the stream's memory to the pool."""
+    with contextlib.suppress(RuntimeError):  # others have ended that themselves
+        _C._cuda_endAllocateToPool(device.index, pool)
+
+
+@functools.cache
+def knows_cuda() -> bool:
+    """Whether torch has CUDA's device guard. Without it, autograd ends the process at a CUDA tensor, even a fake."""
+    try:
+        torch.Event("cuda")  # which touches no GPU until it is recorded
+    except RuntimeError:
+        return False
+    return True
+
+
+def set_versions(tensors: list[torch.Tensor], versions: list[int]) -> None:
+    with no_torch_function_at_all():
+        pairs = [pair for pair in zip(tensors, versions) if not pair[0].is_inference()]
+    _C._autograd._unsafe_set_version_counter([x for x, _ in pairs], [count for _, count in pairs])
+
+
+@contextlib.contextmanager
+def as_they_were(tensors: list[torch.Tensor], versions: list[int]) -> Iterator[None]:
+    """Let an old graph be walked again: without the tensors' hooks, and as if they had not been written since."""
+    now = list(map(version, tensors))
+    hooks = [(table, dict(table)) for tensor in tensors if (table := tensor._backward_hooks)]
+    set_versions(tensors, versions)
+    for table, _ in hooks:
+        table.clear()
+    try:
+        yield
+    finally:
+        set_versions(tensors, now)
+        for table, before in hooks:
+            table.update(before)
+
+
+def bindings(name: str) -> list[Any]:
+    """torch's Python functions of this name, which are quicker to call than `torch.ops`."""
+    spaces = (_C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
+    return [found for space in spaces if callable(found := getattr(space, name, None))]
+
+
+def inductor(
+    graph: torch.fx.GraphModule, examples: list[torch.Tensor], last_pass: Callable[[torch.fx.Graph], None]
+) -> Callable[..., Any]:
+    """`last_pass` may change the graph after Inductor's own passes, just before it turns ops into writes in place."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class LastPass(CustomGraphPass):
+        __call__ = staticmethod(last_pass)  # type: ignore[assignment]
+
+        def uuid(self) -> bytes:  # for Inductor's caches
+            return get_hash_for_files((__file__, last_pass.__code__.co_filename))
+
+    config = {"fallback_random": True, "post_grad_custom_post_pass": LastPass()}
+    return compile_fx(graph, examples, config_patches=config)  # type: ignore[return-value]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def functorch_level() -> int | None:
+    return _C._functorch.maybe_current_level()
+
+
+def is_internal(func: Any) -> bool:
+    """Whether a call that a torch function mode sees is torch.func's own plumbing."""
+    return getattr(func, "__name__", "") in ("_add_batch_dim", "_remove_batch_dim", "_unpack_dual", "_make_dual")
+
+
+SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
+can_set_data = functools.partial(run_composite, SHALLOW_COPY)
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """Where torch.distributed.checkpoint finds a record."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def is_held(tensor: Any) -> bool:
+    """Whether anything but Python names holds it, such as a graph or a view."""
+    return tensor._use_count() > 1
+
+
+def swap(tensor: Any, new: Any) -> None:
+    """Exchange the contents and types of two tensors. `tensor` keeps its identity, its hooks and its weak references.
+
+    Graphs and views that held `tensor` hold `new` afterwards, which is why `torch.utils.swap_tensors` refuses them.
+    """
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch.clear_autocast_cache()  # it refers to weights in a way that torch won't swap
+    _C._swap_tensor_impl(tensor, new)
+    tensor.__class__, new.__class__ = new.__class__, tensor.__class__
+    tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """Hide a block from an enclosing activation checkpoint."""
+    outer = []
+    while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+        outer.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(outer):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
+pytree = torch.utils._pytree
+function_modes = torch.overrides._get_current_function_mode_stack
+dispatch_modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack
+
+
+def compiler_error() -> type[Exception]:
+    """The base of what torch.compile raises for code that it can't trace. Importing it is slow."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight

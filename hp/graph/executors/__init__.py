@@ -1,0 +1,49 @@
+"""Passes from a traced program to a callable."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from hp.graph.executors import codegen, cuda_graph, host, inductor
+from hp.graph.lowering import fuse, overlap, simplify
+from hp.graph.program import Program, Step
+
+
+def optimise(program: Program, steps: Sequence[Step], wanted: Collection[Any]) -> Program:
+    """The same results, writes and draws, with less work. Every rank keeps the same collectives in the same order."""
+    program = overlap.bucket(simplify.prune(program, simplify.live_steps(steps, wanted)), steps)
+    return simplify.prune(simplify.fold(program), None)
+
+
+def for_replay(program: Program) -> Program:
+    """What Inductor would do its own way: fuse kernels, reuse memory, and overlap."""
+    return overlap.await_late(fuse.reuse_memory(simplify.prune(fuse.fuse(program), None)))
+
+
+def _function(program: Program, compile: bool) -> Callable[..., Any]:
+    if compile and inductor.accepts(program) and (compiled := inductor.build(program)):
+        return compiled
+    return codegen.build(for_replay(program))
+
+
+def uses_cuda(program: Program) -> bool:
+    return any(var.device.type == "cuda" for node in program.nodes for var in node.reads + node.outs)
+
+
+def graph_obstacle(program: Program) -> str | None:
+    """Why this rank can't replay the compiled program as a CUDA graph."""
+    return cuda_graph.obstacle(host.split(program).device)
+
+
+def build(program: Program, compile: bool, results: int) -> Callable[..., Any]:
+    """A function from the input tensors to the output tensors, to be called below autograd.
+
+    results: how many of the outputs the caller gets. The rest are saved for a backward.
+    """
+    if not compile or not uses_cuda(program):
+        return _function(program, compile)
+    parts = host.split(program)
+    if cuda_graph.obstacle(parts.device):  # the other ranks must hear of it
+        return cuda_graph.CudaGraph(_function(program, True), program, results, can_capture=False)
+    first_saved = results - sum(position < results for position in parts.host_results)
+    graph = cuda_graph.CudaGraph(_function(parts.device, True), parts.device, first_saved, can_capture=True)
+    return host.joined(parts, codegen.build(parts.host), graph)

@@ -1,0 +1,1 @@
+"""From the graph to one rank's program."""

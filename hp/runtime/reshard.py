@@ -1,0 +1,166 @@
+"""The differentiable move: between two layouts, or between a plain tensor and a layout."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from hp.compat import private
+from hp.errors import ShardingError
+from hp.layout import Dim, Layout
+from hp.layout.moves import Hop
+from hp.ops.meta import Operand
+from hp.runtime import value as values
+from hp.runtime.agreement import agree
+from hp.runtime.context import on_behalf_of, state
+from hp.runtime.runners.planned import view_again
+from hp.runtime.tensor import ShardedTensor, layout_or_none, value_of, wrap
+from hp.runtime.value import Plain, Value
+
+
+class Request(NamedTuple):
+    name: str  # the hp function that asks
+    linked: bool = False  # writes to the result reach the source, and the other way round
+    src: int | None = None  # the global rank whose plain tensor counts
+    agreed: bool = False  # ranks have compared their plain tensors already
+
+
+def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
+    """`x` in the layout `target`, or plain if that is None. Returns `x` itself if it is so already."""
+    source = layout_or_none(x)
+    if source is target:
+        return x
+    if source and target and source.mesh is not target.mesh:
+        raise ShardingError(
+            f"{source} is on {source.mesh}, not on {target.mesh}. Bring it across with hp.distribute(hp.gather(x), "
+            "mesh, spec)."
+        )
+    if private.in_functorch() or private.in_forward_ad() or (x.requires_grad and torch.is_grad_enabled()):
+        return _Move.apply(x, source, target, _Opaque(request))
+    return _moved(x, target, request)
+
+
+def _moved(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
+    if state.tracer:  # a plain result may be used by some ranks only, so no rank may drop it as dead
+        return state.tracer.step(request.name, lambda: _copied(x, target, request), [x], pinned=target is None)
+    return _copied(x, target, request)
+
+
+def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
+    with private.below_autograd(), on_behalf_of(request.name, asked=True):
+        if target is None:
+            assert isinstance(x, ShardedTensor)
+            shard = values.copy(value_of(x), x._value.layout.whole).shards[0]
+            return shard.detach()
+        if isinstance(x, ShardedTensor):
+            old = value_of(x)
+            if request.linked and (expanded := _expanded_dims(old, target)):
+                return wrap(_expanded_mirror(old, target, expanded))
+            new = values.copy(old, target)
+        else:
+            old = Plain(x.detach(), target.mesh)
+            if not request.agreed:
+                agree.note_plain(target.mesh, f"a plain tensor given to {request.name}", [x])
+            new = _placed(old, target, request.src)
+        if request.linked:
+            old = Plain(x, target.mesh) if isinstance(old, Plain) else old
+            new.link = values.link_to(old, asked=True)
+        return wrap(new)
+
+
+def _expanded_dims(value: Value, target: Layout) -> list[int]:
+    """The dims that only repeat one element, and are whole before and after the move."""
+    dims = enumerate(zip(value.layout.dims, target.dims, value.operand.stride))
+    return [d for d, (old, new, step) in dims if step == 0 and old.size > 1 and not old.axes and not new.axes]
+
+
+def _expanded_mirror(value: Value, target: Layout, expanded: list[int]) -> Value:
+    """A mirror of each element once, expanded again. Copies of an element would not follow each other's writes."""
+    shape = target.shape
+    for d in expanded:
+        value = view_again(torch.ops.aten.slice.Tensor, (d, 0, 1), {}, 0, value)
+        target = target.with_dim(d, Dim.whole(1))
+    new = values.copy(value, target)
+    new.link = values.link_to(value, asked=True)
+    return view_again(torch.ops.aten.expand.default, (shape,), {}, 0, new)
+
+
+def _placed(plain: Value, target: Layout, src: int | None) -> Value:
+    mesh, tensor = target.mesh, plain.shards[0]
+    if mesh.backend == "abstract" and not tensor.is_meta and not state.tracer:
+        raise ShardingError(
+            "an abstract mesh holds no data. Give hp.infer or hp.explain layouts or meta tensors, "
+            "or use backend='simulated'."
+        )
+    if src is not None and mesh.size > 1:
+        owner = mesh.coords(mesh.axis_names)[mesh.ranks.index(src)]
+        hop = Hop("broadcast", mesh.axis_names, plain.layout.replace(owners=owner), target.reduced)
+        sent = tensor.new_empty(tensor.shape, device=mesh.device) if tensor.is_meta else tensor.to(mesh.device)
+        got = values.run_hop(hop, (sent,) * len(mesh.slots(mesh.axis_names)), hop.source, target, plain.operand.order)
+        plain = Value(Operand(hop.target, plain.operand.stride, mesh.device).moved(hop.target), got)
+    new = values.copy(plain, target)
+    if new.shards[0].is_meta or new.operand.device == mesh.device:
+        return new
+    return Value(Operand(target, new.operand.stride, mesh.device), tuple(shard.to(mesh.device) for shard in new.shards))
+
+
+class _Opaque:
+    """Keeps torch.func from taking a request apart as a tree."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(x: torch.Tensor, source: Layout | None, target: Layout | None, how: _Opaque) -> torch.Tensor:
+        return _moved(x, target, how.request)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        x, ctx.source, ctx.target, how = inputs
+        ctx.request, ctx.device, ctx.is_leaf = Request(how.request.name), x.device, x.is_leaf
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        if ctx.source and (now := layout_or_none(grad)) and now.mesh is not ctx.source.mesh:
+            grad = move(grad, None, ctx.request)  # the gathered tensor was used on another mesh
+        if state.sync or not (ctx.is_leaf and ctx.source):
+            grad = move(grad, ctx.source and ctx.source.reduced, ctx.request)
+        if ctx.is_leaf and not ctx.source:
+            agree.on_gradient(ctx.target.mesh)
+        return grad.to(ctx.device), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, *_: Any) -> torch.Tensor:
+        moved = move(tangent, ctx.target, ctx.request)
+        return moved.clone() if moved is tangent else moved
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, x: torch.Tensor, source: Any, target: Layout | None, how: _Opaque) -> Any:
+        dim, now = in_dims[0], layout_or_none(x)
+        if target is not None:  # the batch keeps the axes that the target leaves free
+            batch = now.dims[dim].without(target.axes) if now else Dim.whole(x.shape[dim])
+            target = target.replace(dims=[*target.dims[:dim], batch, *target.dims[dim:]])
+        return move(x, target, how.request), dim
+
+
+def keep_gradient_layout(x: torch.Tensor) -> None:
+    """From now on, the gradient of `x` comes in the layout of `x`, or plain if `x` is."""
+    while private.is_batched(x):
+        x = private.unwrap_once(x)
+    if not x.requires_grad or not torch.is_grad_enabled() or private.has_hook(x, "keeps_layout"):
+        return
+    layout = layout_or_none(x)
+
+    def hook(grad: torch.Tensor | None) -> torch.Tensor | None:
+        node, target = private.current_node(), layout
+        if type(node) is private.AccumulateGrad and not private.is_wrapped(node.variable):
+            target, earlier = layout_or_none(node.variable), layout_or_none(node.variable.grad)
+            if target and (not state.sync or (earlier and earlier.pending)):
+                return None  # it is reduced later, with those of the other micro-batches
+        if grad is None or (target and target.shape != grad.shape):
+            return None
+        return move(grad, target and target.reduced.replace(dtype=grad.dtype), Request("hp.shard"))
+
+    vars(hook).update(keeps_layout=True, __torch_unserializable__=True)
+    x.register_hook(hook)

@@ -1,0 +1,117 @@
+"""A replayed call, as one node of autograd's graph."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hp.compat import private
+from hp.errors import ShardingError, user_line
+from hp.runtime import value as values
+from hp.runtime.reshard import Request, move
+from hp.runtime.tensor import ShardedTensor, layout_or_none, wrap
+from hp.transforms.jit import arguments, between_results
+from hp.transforms.jit.arguments import shards_of
+from hp.transforms.jit.eagerly import Obstacle
+from hp.transforms.jit.outputs import template
+
+REQUEST = Request("hp.jit")
+# Saved by each replay. If a checkpoint repeats a replay by an eager run, or the other way round, torch then notices.
+with torch.inference_mode(False):
+    _MARK = torch.empty(0, 0, 0, dtype=torch.uint8, device="cpu")
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    with private.no_torch_function():
+        return list(map(private.version, tensors))
+
+
+class _Gate(torch.autograd.Function):
+    """Lets no gradient through while `shut` has an item."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, shut: list[bool]) -> torch.Tensor:
+        ctx.shut = shut
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return None if ctx.shut else grad, None
+
+
+class Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, staged: Any, eager: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        made, saved = staged.run(inputs)
+        made = [x if i is None else x.detach() for x, i in zip(made, staged.outputs.passed)]
+        # The inputs and outputs among them are saved too, for torch's check that nobody has written to them since.
+        ctx.save_for_backward(
+            _MARK,
+            *(x.detach() for x in saved),
+            *(inputs[i] for i in staged.kept_inputs),
+            *(made[k] for k in staged.kept_outputs),
+        )
+        ctx.mark_non_differentiable(*(x for x, live in zip(made, staged.live) if not live))
+        ctx.set_materialize_grads(False)
+        ctx.staged, ctx.eager, ctx.inputs, ctx.versions = staged, eager, inputs, versions(inputs)
+        ctx.feeds, ctx.observed = staged.feeds, {}
+        return tuple(made)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        staged, saved = ctx.staged, list(ctx.saved_tensors[1:])
+        between_results.check_unobserved(ctx, grads)
+        if torch.is_grad_enabled():
+            return None, None, *_differentiably(ctx, grads)
+        mask = tuple(live and grad is not None for live, grad in zip(staged.live, grads))
+        if not any(mask):
+            return (None,) * (2 + len(ctx.inputs))
+        mask, replay, where = staged.backward(mask)
+        cotangents = [_cotangent(grad, x) for grad, x, wanted in zip(grads, staged.made, mask) if wanted]
+        found = replay.outputs.build([], replay(saved[: len(staged.saved)] + shards_of(cotangents)))
+        return None, None, *(None if k is None else found[k] for k in where)
+
+
+def _cotangent(grad: torch.Tensor | None, traced: torch.Tensor) -> torch.Tensor:
+    """As the backward was traced for: in the output's layout, and contiguous."""
+    layout = layout_or_none(traced)
+    with private.no_torch_function():
+        grad = torch.zeros(traced.shape, dtype=traced.dtype, device=traced.device) if grad is None else grad
+    grad = move(grad.resolve_conj().resolve_neg(), layout and layout.reduced, REQUEST)
+    if not isinstance(grad, ShardedTensor):
+        return grad.contiguous()
+    with private.below_autograd():
+        shards = values.read(grad._value, grad._value.layout)
+        return wrap(values.Value(grad._value.operand, tuple(shard.contiguous() for shard in shards)))
+
+
+def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
+    """A backward with create_graph=True: run the function again, eagerly, so that autograd has its ops."""
+    staged = ctx.staged
+    if staged.written or staged.draws or staged.write:
+        raise ShardingError(
+            "create_graph=True through hp.jit runs the function again, which would repeat its writes or random draws. "
+            "Take the first derivative inside the jitted function, or call the function without jit."
+        )
+    if cause := staged.guard.change() or (versions(ctx.inputs) != ctx.versions and "one of its tensors"):
+        raise ShardingError(
+            f"create_graph=True through hp.jit runs the function again, but {cause} has changed since the call. "
+            "Take the derivative before that change."
+        )
+    staged.on_rerun(Obstacle(user_line(), "takes a gradient through it with create_graph=True"))
+    # One input may be made from another. That path is for the caller's backward to follow, not for this one.
+    given, shut = ctx.inputs[: len(staged.arguments)], [True]
+    gated = {id(x): _Gate.apply(x, shut) if x.requires_grad else x for x in given}
+    args, kwargs = arguments.replaced((ctx.eager.args, ctx.eager.keywords), lambda x: gated[id(x)])
+    with contextlib.ExitStack() as stack:
+        for device, dtype, enabled in staged.autocast:
+            stack.enter_context(torch.autocast(device, dtype, enabled))
+        template(ctx.eager.func(*args, **kwargs), made := dict[int, torch.Tensor](), staged.tracer.watch.knows)
+    pairs = [(x, grad) for x, grad, live in zip(made.values(), grads, staged.live) if live and grad is not None]
+    inputs = [*gated.values(), *ctx.inputs[len(given) :]]
+    outs, cotangents, sources = [x for x, _ in pairs], [g for _, g in pairs], [x for x in inputs if x.requires_grad]
+    with private.as_they_were(sources, versions(sources)):  # their hooks run in the caller's backward
+        found = iter(torch.autograd.grad(outs, sources, cotangents, create_graph=True, allow_unused=True))
+    shut.clear()
+    return [next(found) if x.requires_grad else None for x in inputs]

@@ -1,0 +1,219 @@
+"""The tracer for jit. What a replay would drop or freeze, it refuses, or leaves to an eager run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from hp.compat import private
+from hp.errors import TORCH_FOLDER, ShardingError, user_line
+from hp.graph.program import Storage
+from hp.graph.reuse import ReusingTracer
+from hp.ops.schema import results, schema_of
+from hp.runtime.context import state
+from hp.runtime.reshard import Request, move
+from hp.runtime.tensor import ShardedTensor, unwrap
+from hp.transforms.jit.eagerly import Obstacle, Unreplayable
+from hp.transforms.jit.python_state.observer import Observer
+from hp.transforms.jit.python_state.reach import Reach
+from hp.transforms.jit.python_state.slots import Slot
+from hp.transforms.jit.python_state.watch import Watch
+from hp.transforms.jit.seeds import Seeds
+
+_Tensor: Any = torch.Tensor
+_BACKWARD = (_Tensor.backward, torch.autograd.backward)
+# torch functions, by what they do without going through dispatch.
+_READ_VALUES = ("tolist", "numpy")
+_READ_A_NUMBER = ("__float__", "__int__", "__index__", "__complex__")
+_READ_MEMORY = ("__array__", "__dlpack__", "data_ptr", "__reduce_ex__", "apply_", "map_", "map2_")
+_READ_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__")
+_CHANGE_AUTOGRAD = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_")
+_DISTRIBUTIONS = os.path.join(TORCH_FOLDER, "distributions", "")
+
+
+def _dropped(what: str, remedy: str) -> ShardingError:
+    return ShardingError(f"{user_line()} {what}, which hp.jit's replay would silently drop. {remedy}")
+
+
+def _has_listed_tensor(item: Any, listed: bool = False) -> bool:
+    if isinstance(item, list | tuple):
+        return any(_has_listed_tensor(inner, True) for inner in item)
+    return listed and isinstance(item, torch.Tensor)
+
+
+def _check_support(valid: torch.Tensor, line: str) -> None:
+    if not valid:
+        raise ValueError(f"a distribution's parameter or value is outside its support ({line}).")
+
+
+class _Calls(TorchFunctionMode):
+    """Looks at the torch functions that dispatch would not see."""
+
+    def __init__(self, tracer: "JitTracer") -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.tracer.is_inside_an_op:
+            return func(*args, **kwargs)
+        if func in _BACKWARD:
+            raise _dropped(
+                "calls .backward()", "Use torch.func.grad inside, or call .backward() outside, on the result."
+            )
+        name = getattr(func, "__name__", "")
+        if name == "_is_all_true" and _is_called_by_distributions() and not private.in_functorch():
+            return self.tracer.check_at_replay(func(*args))
+        if name in _READ_LISTS:
+            self._check_lists(name, [*args, *kwargs.values()])
+        elif name in ("__get__", "__set__"):
+            self._check_field(getattr(func.__self__, "__name__", ""), name == "__set__", *args)
+        elif args and isinstance(args[0], torch.Tensor):
+            self._check_method(name, *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _check_lists(self, name: str, args: list[Any]) -> None:
+        if name.endswith("item__"):  # the index's own tuple is no list of numbers
+            args = [*(args[1] if isinstance(args[1], tuple) else [args[1]]), *args[2:]]
+        if any(map(_has_listed_tensor, args)):
+            self.tracer.cannot_replay("makes a tensor from a list of tensors, where torch.stack would be traced")
+
+    def _check_field(self, field: str, assigns: bool, x: torch.Tensor, new: Any = None) -> None:
+        tracer = self.tracer
+        if assigns and (field == "data" or (field == "grad" and tracer.is_outer(x))):
+            raise _dropped(f"assigns to a tensor's .{field}", "Write in place with copy_, or return the new value.")
+        if field == "grad" and tracer.is_outer(x):  # it is another tensor after each backward
+            tracer.cannot_replay("reads the .grad of a tensor from outside")
+        if field == "requires_grad" and assigns and tracer.is_outer(x) and x.requires_grad != new:
+            tracer.cannot_replay("changes requires_grad on a tensor from outside")
+
+    def _check_method(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        tracer, x = self.tracer, args[0]
+        reads = name in _READ_VALUES or (name in _READ_A_NUMBER and not private.is_wrapped(x))
+        if reads and not isinstance(x, ShardedTensor) and (tracer.is_outer(x) or getattr(x, "constant", None) is None):
+            raise tracer.needs_data("reads a tensor's values")
+        if name in _READ_MEMORY:
+            tracer.cannot_replay(f"reads a tensor's memory, through {name}")
+        if name == "requires_grad_":
+            self._check_field("requires_grad", True, x, [*args[1:], *kwargs.values(), True][0])
+        if name in _CHANGE_AUTOGRAD and tracer.is_outer(x) and not hasattr(args[-1], "keeps_layout"):
+            tracer.cannot_replay(f"calls {name} on a tensor from outside")
+
+
+def _is_called_by_distributions() -> bool:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename != user_line().rpartition(":")[0]:
+        if frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class JitTracer(ReusingTracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.obstacle: Obstacle | None = None  # the first, even if the function caught the exception
+        self.watch = Watch(self.cannot_replay)
+        self.seeds = Seeds(self.emit, self.cannot_replay)
+        self.observer = Observer(self.watch, self.seeds)
+        self.borrowed: set[Storage] = set()  # of constants that share their memory with NumPy arrays
+
+    def is_outer(self, x: torch.Tensor) -> bool:
+        return not private.is_wrapped(x) and (id(x) in self.captured or self.is_input(x))
+
+    def observed(self, run: Callable[[], Any]) -> Any:
+        """Run some of the user's code."""
+        try:
+            result = self.observer.run(run)
+        finally:
+            self.seeds.put_back()
+        if self.obstacle:
+            raise Unreplayable(self.obstacle)
+        return result
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        def no_step(*_: Any) -> None:
+            if state.tracer is self:
+                raise _dropped("takes an optimizer's step", "Call it outside, or update the parameters with torch ops.")
+
+        with register_optimizer_step_pre_hook(no_step), _Calls(self):
+            yield
+
+    # Obstacles
+
+    def cannot_replay(self, cause: str, line: str | None = None) -> NoReturn:
+        self.obstacle = Obstacle(line or user_line(), cause)
+        raise Unreplayable(self.obstacle)
+
+    def inexact(self, cause: str) -> None:
+        self.cannot_replay(cause)
+
+    def needs_data(self, what: str) -> ShardingError:
+        if _is_called_by_distributions():  # the user has no way to write that code otherwise
+            self.cannot_replay(f"uses a distribution that {what}")
+        self.obstacle = Obstacle(user_line(), f"{what}, and catches the error")
+        return super().needs_data(what)
+
+    def check_at_replay(self, valid: torch.Tensor) -> bool:
+        """torch.distributions validates its arguments with a branch on data. Take it as passed, and check it later."""
+        valid = move(valid, None, Request("hp.jit"))
+        check = lambda: self.emit(_check_support, [self.var(valid), user_line()], {}, None, pinned=True)
+        self.step("a distribution's check", check, [valid], pinned=True)
+        return True
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.observer.paused():
+            return super().step(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.is_inside_an_op:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        with self.observer.paused():
+            if op.namespace == "c10d":
+                self.cannot_replay("calls torch.distributed")
+            if op.namespace == "aten" and schema_of(op).name.endswith("_") and torch.is_grad_enabled():
+                self._check_history(results(args[0]), results(args))
+            out = super().__torch_dispatch__(op, types, args, kwargs)
+            if op is torch.ops.aten.lift_fresh.default and not self.owns(args[0]) and type(args[0]) is torch.Tensor:
+                self.borrowed |= set() if args[0].untyped_storage().resizable() else {self.var(out).storage}
+            return out
+
+    def _check_history(self, written: Sequence[Any], operands: Sequence[Any]) -> None:
+        """Autograd is about to give a real tensor a history, which would be made of traced ones."""
+        with private.no_torch_function_at_all():
+            real = [x for x in written if isinstance(x, torch.Tensor) and self._is_real(private.base_of(x))]
+            if real and any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands):
+                self.cannot_replay("writes differentiably to a tensor from outside")
+
+    def _is_real(self, x: torch.Tensor) -> bool:
+        return id(x) in self.captured or not self.owns(x)
+
+    # What the function did to Python's state
+
+    def writes(self, default_line: str) -> Obstacle | None:
+        """Its first write to an attribute, item or global. One that stores a traced tensor can't even stand once."""
+        changed = self.watch.changed()
+        for slot in filter(self._leaks, changed):
+            self.cannot_replay(f"stores a tensor in {slot.change()}", self.watch.line_of(slot) or default_line)
+        for slot in filter(self.watch.is_write, changed):
+            anothers = self.watch.is_anothers(slot, self.observer.called)
+            cause = f"uses {slot.change()}, which another thread changes" if anothers else f"changes {slot.change()}"
+            return Obstacle(self.watch.line_of(slot) or default_line, cause)
+        return None
+
+    def _leaks(self, slot: Slot) -> bool:
+        tensors = (unwrap(x)[0] for x in self.watch.new_tensors(list(slot.held())))
+        return any(not self._is_real(x) or self.seeds.is_token(x) for x in tensors)
+
+    def undo(self) -> None:
+        """Put back what the function changed, for a call that is abandoned or that starts again eagerly."""
+        for slot in self.watch.changed():
+            is_written = slot.reach == Reach.ADDED_TO or self.watch.is_write(slot)
+            if self._leaks(slot) or (is_written and not self.watch.is_anothers(slot, self.observer.called)):
+                slot.put_back()

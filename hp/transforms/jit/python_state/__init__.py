@@ -1,0 +1,1 @@
+"""The Python state that a traced function reads and writes."""

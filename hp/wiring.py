@@ -1,0 +1,45 @@
+"""All that `import hp` connects. Nowhere else is a layer handed code from one that it can't import."""
+
+import sys
+
+import torch
+
+from hp import ops
+from hp.compat import patches
+from hp.models import replace
+from hp.ops import rules, table
+from hp.runtime import dispatch, tensor
+from hp.runtime.adapters import functions, one_hot, optimizers, sequences
+from hp.runtime.agreement import replicas
+from hp.transforms import control_flow, op_layouts
+from hp.transforms.jit import between_results
+from hp.transforms.shard_map import collectives
+
+# A pickle names a function or a class by its module. These modules were released under other names.
+_FORMER_NAMES = {
+    "hp.runtime.overrides": one_hot,
+    "hp.runtime.replicas": replicas,
+    "hp.transforms.collectives": collectives,
+    "hp.transforms.pure": op_layouts,
+}
+
+
+def connect() -> None:
+    rules.load()
+    table.ON_CHANGE.append(dispatch.forget_calls)
+    vars(ops)["__getattr__"] = op_layouts.by_name
+
+    tensor.ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
+    for module in (functions, one_hot, sequences, between_results):
+        tensor.OVERRIDES.update(module.OVERRIDES)
+    for function in (torch.autograd.grad, torch.autograd.backward):
+        tensor.OVERRIDES[function] = between_results.differentiating(replace.checking(function))
+
+    patches.allow_foreach(tensor.ShardedTensor)
+    patches.allow_unpickling(tensor._restored)
+    patches.before_optimizer_steps(optimizers.before_step)
+    patches.guard_set_data(functions.can_set_data)
+    patches.around_sync_batch_norm(functions.sync_batch_norm)
+    patches.around_control_flow(control_flow.run)
+
+    sys.modules.update(_FORMER_NAMES)
