@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import hp
-from hp.runtime.value import overlaps, plain_operand
+from hp.runtime.value import plain_operand
 from hp.testing import layouts, meshes, specs
 from hp.testing.laws import placed
 
@@ -156,9 +156,7 @@ def memory(x):
 
 def is_writable(x):
     """torch leaves a write undefined where the elements share memory."""
-    return not overlaps(
-        plain_operand(hp.Mesh((1,), ("x",), backend="abstract"), x.shape, x.stride(), x.dtype, x.device)
-    )
+    return not plain_operand(hp.Mesh((1,), ("x",), backend="abstract"), x.shape, x.stride(), x.dtype, x.device).overlaps
 
 
 class Draft:

@@ -14,8 +14,9 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, boxes
 from hp.ops.meta import Operand
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.tensor import layout_or_none, wrap
+from hp.runtime.value import blank
 
 
 def children(node: Any) -> Mapping[Any, Any]:
@@ -92,6 +93,6 @@ class Reader:
             raise ShardingError(f"{name} is on {mesh}, which holds no values. Use a simulated or distributed mesh.")
         with private.below_autograd():
             like = torch.empty(0, device=mesh.device)
-            value = values.blank(Operand(split, None, like.device), like)
+            value = blank(Operand(split, None, like.device), like)
             node.fill(value.shards, [boxes.box(split, coords) for coords in mesh.slots(split.axes)])
-            return wrap(values.copy(value, layout.fetched) if layout.pending else value)
+            return wrap(aliasing.copy(value, layout.fetched) if layout.pending else value)

@@ -15,10 +15,11 @@ from hp.checkpoint.stored import CHUNK_BYTES
 from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, Mesh, boxes
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of
 from hp.runtime.tensor import ShardedTensor
+from hp.runtime.value import Plain
 
 MOST_CUTS = 6  # a block becomes 64 chunks at most, which keeps the index of a large checkpoint small
 
@@ -81,14 +82,14 @@ class Node:
                     "Convert it with hp.from_dtensor, to_dense() or dequantize()."
                 )
             plain = Mesh((1,), ("one",), backend="simulated")
-            self.value = item._value if mesh else values.Plain(item.detach(), plain)
+            self.value = item._value if mesh else Plain(item.detach(), plain)
 
     @property
     def spread(self) -> bool:
         """Whether it takes every process to save it."""
         if self.kind != "tensor" or self.value.layout.mesh.backend != "distributed":
             return False
-        return bool(self.value.layout.axes) or values.is_stale(self.value)
+        return bool(self.value.layout.axes) or self.value.memory.is_stale()
 
     def describe(self) -> str:
         """What must be the same in every process that has this node."""
@@ -105,7 +106,7 @@ class Node:
 
     def read(self, layout: Layout) -> tuple[torch.Tensor, ...]:
         with private.below_autograd(), on_behalf_of("hp.save", asked=True):
-            return values.read(self.value, layout)
+            return aliasing.read(self.value, layout)
 
     def settle(self) -> None:
         """Reduce and fetch what is pending. It is the only part of a save that moves tensors between ranks."""

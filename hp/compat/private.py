@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -316,3 +317,27 @@ def compiler_error() -> type[Exception]:
 
 
 flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
+
+
+@contextlib.contextmanager
+def no_cast_cache() -> Iterator[None]:
+    """Autocast's cached weights would be traced as constants, and traced ones would leak out."""
+    before = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(before)
+
+
+def is_from_reentrant_checkpoint(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code is torch.utils.checkpoint.CheckpointFunction.backward.__code__
+
+
+def is_from_a_collective(error: Exception) -> bool:
+    """Whether one of torch's functional collectives raised it. gloo's errors have no type of their own."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(op := frame.f_locals.get("self"), Op) and op.namespace == "_c10d_functional"

@@ -9,7 +9,6 @@ from hp.compat import private
 from hp.display.picture import rank_at
 from hp.display.words import printable
 from hp.layout import Coords, Dim
-from hp.runtime import value as values
 from hp.runtime.context import state
 from hp.runtime.tensor import ShardedTensor
 from hp.runtime.value import Value
@@ -85,7 +84,7 @@ def _contents(value: Value) -> Iterator[str]:
         yield "no values: it is being traced"
     elif value.shards[0].is_meta:
         yield "no values: it is on the meta device"
-    elif values.is_stale(value):
+    elif value.memory.is_stale():
         yield "no values yet: this view is fetched from its base when read"
     else:
         yield from (_simulated if value.layout.mesh.backend == "simulated" else _distributed)(value)

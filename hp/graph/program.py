@@ -1,12 +1,14 @@
 """A program: the kernels and collectives that this process runs, in order."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from hp.layout.moves import Hop
+from hp.ops.schema import results
+from hp.runtime.backends.distributed import buffer_bytes
 from hp.runtime.record import Collective
 
 
@@ -17,8 +19,10 @@ class Storage:
     ranks: dict[str, int] = dataclasses.field(default_factory=dict)  # the coordinates of those that hold it
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Var:
+    """A shard, or a plain tensor."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -42,6 +46,14 @@ class Var:
     def fills_storage(self) -> bool:
         return torch.Size(self.shape).numel() * self.dtype.itemsize == self.storage.nbytes and 0 not in self.form[1]
 
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+    def apart(self, **changes: Any) -> "Var":
+        """Another variable like it, in memory of its own."""
+        storage = dataclasses.replace(self.storage, external=False)
+        return dataclasses.replace(self, storage=storage, offset=0, **changes)
+
     def blank(self) -> torch.Tensor:
         """A tensor like it, in new memory that holds anything."""
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
@@ -49,22 +61,29 @@ class Var:
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    """A node's target: one collective. Its argument has the shards for each hop; several hops are a bucket."""
+    """A kernel's target: one collective. Its argument has the shards for each hop; several hops are a bucket."""
 
     hops: tuple[Hop, ...]
     entry: Collective
-    ready: int | None = None  # the step after which it could start, where that is known
-    first: Collective | None = None  # in a bucket, the entry of its first member
     spare: bool = False  # it may write to its operands
+
+    def buffer(self) -> Storage:
+        """What it needs while it is in flight."""
+        return Storage(sum(map(buffer_bytes, self.hops)))
+
+
+def free(storage: Storage) -> None:
+    """A kernel's target, for the model of memory only."""
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class Kernel:
+    """One call, on shards."""
+
     target: Any  # an ATen op, an Exchange, or a Python function
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    out: Any  # a Var, None, or lists of them
-    step: int = 0  # the user's op that it belongs to. Steps are the same on every rank; their nodes may not be
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    out: Any = None  # a Var, None, or lists of them
     phase: int = 0  # counts the changes between forward and backward
     writes: tuple[Storage, ...] = ()
     pinned: bool = False  # it has an effect besides its results and writes
@@ -72,11 +91,11 @@ class Node:
 
     @property
     def reads(self) -> list[Var]:
-        return list(variables((self.args, tuple(self.kwargs.values()))))
+        return variables([self.args, *self.kwargs.values()])
 
     @property
     def outs(self) -> list[Var]:
-        return list(variables(self.out))
+        return variables(self.out)
 
     @property
     def is_view(self) -> bool:
@@ -88,48 +107,50 @@ class Node:
             and all(v.storage is base.storage for v in outs)
         )
 
-    def replace(self, **changes: Any) -> "Node":
+    def reading(self, others: Mapping[Var, Var]) -> "Kernel":
+        """The same, with other variables in the place of some that it reads."""
+        args, kwargs = mapped(lambda var: others.get(var, var), (self.args, self.kwargs))
+        return self.replace(args=args, kwargs=kwargs)
+
+    def replace(self, **changes: Any) -> "Kernel":
         return dataclasses.replace(self, **changes)
-
-
-@dataclasses.dataclass
-class Step:
-    """One op or move of the user's. It reads and writes places: root values, and the storages of plain tensors."""
-
-    name: str
-    reads: list[Any]
-    writes: list[Any] = dataclasses.field(default_factory=list)
-    pinned: bool = False
-
-    @property
-    def is_move(self) -> bool:
-        return self.name.startswith("hp.") and not self.name.endswith(".default")
 
 
 @dataclasses.dataclass
 class Program:
     inputs: list[Var]
-    nodes: list[Node]
+    kernels: list[Kernel]
     outputs: list[Var]
 
     @property
-    def collectives(self) -> list[Collective]:
-        return [node.target.entry for node in self.nodes if isinstance(node.target, Exchange)]
+    def exchanges(self) -> list[Exchange]:
+        return [kernel.target for kernel in self.kernels if isinstance(kernel.target, Exchange)]
 
     @property
     def written(self) -> set[Storage]:
-        return {storage for node in self.nodes for storage in node.writes}
+        return {storage for kernel in self.kernels for storage in kernel.writes}
+
+    def written_inputs(self) -> list[int]:
+        written = self.written
+        return [i for i, var in enumerate(self.inputs) if var.storage in written]
+
+    def unmade(self) -> list[Var]:
+        """The variables that it uses without making them."""
+        made = {var for kernel in self.kernels for var in kernel.outs}
+        used = [*(var for kernel in self.kernels for var in kernel.reads), *self.outputs]
+        return [var for var in dict.fromkeys(used) if var not in made]
+
+    def last_uses(self) -> dict[Kernel, list[Var]]:
+        """For each kernel, the variables that no later one uses."""
+        last = {var: kernel for kernel in self.kernels for var in kernel.outs + kernel.reads}
+        return {k: [var for var in dict.fromkeys(k.reads + k.outs) if last[var] is k] for k in self.kernels}
 
 
-def variables(item: Any) -> Iterator[Var]:
-    if isinstance(item, Var):
-        yield item
-    elif isinstance(item, list | tuple):
-        for inner in item:
-            yield from variables(inner)
+def variables(item: Any) -> list[Var]:
+    return [leaf for leaf in results(item) if isinstance(leaf, Var)]
 
 
-def mapped(fn: Callable[[Any], Any], item: Any, kind: type = Var) -> Any:
+def mapped(fn: Callable[[Any], Any], item: Any, kind: Any = Var) -> Any:
     """`item` with `fn` applied to each `kind` in it."""
     if isinstance(item, kind):
         return fn(item)

@@ -14,12 +14,12 @@ from hp.layout import Mesh, P
 from hp.models.plans import named_tensors, specs_of
 from hp.models.replace import aliases_among, replace_contents
 from hp.ops.meta import Operand
-from hp.runtime import value as values
 from hp.runtime.agreement import agree, replicas
 from hp.runtime.context import state
 from hp.runtime.place import check_mesh, check_src, first_matches, layout_for, layout_of, place
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, wrap
+from hp.runtime.value import blank
 from hp.transforms.shard import check_specs
 
 M = TypeVar("M", bound=nn.Module)
@@ -101,10 +101,10 @@ def _distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P], src: int | N
 
 
 def _allocate(x: Any, mesh: Mesh) -> None:
-    blank = values.blank(Operand(x._value.layout, x.stride(), mesh.device), torch.empty(0, device=mesh.device))
-    for shard in blank.shards:
+    value = blank(Operand(x._value.layout, x.stride(), mesh.device), torch.empty(0, device=mesh.device))
+    for shard in value.shards:
         shard.fill_(torch.nan if shard.is_floating_point() else 0)  # so that a part left unfilled shows
-    x.data = wrap(blank)
+    x.data = wrap(value)
 
 
 def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Module], Any], mesh: Mesh) -> None:
@@ -122,7 +122,7 @@ def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Mod
         now: dict[str, Any] = named_tensors(module)
         kept = [name for name, x in empty.items() if now.get(name) is x]
         ours = {name: x for name in kept if (x := empty[name])._value is blanks[name] and x.numel()}
-        unfilled = [name for name, x in ours.items() if not x._value.writes or x.isnan().any()]
+        unfilled = [name for name, x in ours.items() if not x._value.memory.writes or x.isnan().any()]
     if unfilled:
         raise ShardingError(
             f"init left {', '.join(unfilled)} unfilled, in whole or in part. Make it write to each of them."
@@ -144,7 +144,7 @@ def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 module._init_weights(inner)  # type: ignore[operator]
             for x in buffers.values():
-                if not x._value.writes:  # type: ignore[attr-defined]
+                if not x._value.memory.writes:  # type: ignore[attr-defined]
                     x.data = x.to("meta")
 
 

@@ -14,7 +14,7 @@ from hp.compat.private import Op
 from hp.layout import Layout
 from hp.layout.frozen import Frozen
 from hp.layout.mesh import as_reported
-from hp.ops.schema import Kwargs, Schema, pack, results, schema_of
+from hp.ops.schema import Kwargs, Schema, pack, results
 
 _MOST_PROBED = 1 << 22
 _one_thread = threading.RLock()  # a fake mode keeps what it has entered in itself
@@ -59,6 +59,16 @@ class Operand(Frozen):
         return _dense(layout, self.order, self.device)
 
     @functools.cached_property
+    def overlaps(self) -> bool:
+        """Whether some of its elements may share memory."""
+        reach = 0
+        for step, size in sorted(zip(self.stride, self.layout.shape)):
+            if size > 1 and step <= reach:
+                return self.layout.numel > 0
+            reach += (size - 1) * step
+        return False
+
+    @functools.cached_property
     def extent(self) -> int:
         """The elements of storage that it spans."""
         shape = self.layout.shape
@@ -76,9 +86,7 @@ def _fakes() -> Any:
 
 
 def _run(schema: Schema, bound: Kwargs, make: Callable[[Operand], torch.Tensor]) -> Any:
-    operands = [make(item) if isinstance(item, Operand) else item for item in schema.operands(bound)]
-    args, kwargs = schema.unbind(schema.with_operands(bound, operands))
-    return schema.op(*args, **kwargs)
+    return schema.call(bound, [make(item) if isinstance(item, Operand) else item for item in schema.operands(bound)])
 
 
 def _empty(operand: Operand, device: Any = None) -> torch.Tensor:
@@ -126,9 +134,7 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
 
 def check_casts(schema: Schema, bound: Kwargs) -> None:
     """Meta kernels let an `out` have dtypes that some real ones refuse. Where a cast is asked for, ask the real one."""
-    assert schema.functional
-    functional = schema_of(schema.functional)
-    given = dict(zip(functional.names, (value for name, value in bound.items() if name not in schema.outs)))
+    functional, given = schema.as_functional(bound)
     if not _probed_device(schema, bound):
         return
     wanted = [out.layout.dtype for out in results([bound[name] for name in schema.outs])]

@@ -14,7 +14,7 @@ from hp.layout import Layout
 from hp.ops import meta, table
 from hp.ops.factors import Factors, Plan, Run, Steps
 from hp.ops.meta import Operand
-from hp.ops.schema import Kwargs, Schema, results, schema_of
+from hp.ops.schema import INDEX_PUTS, Kwargs, Schema, results, schema_of
 from hp.ops.solver import solve
 
 
@@ -31,33 +31,23 @@ def rule_for(op: Op) -> table.Rule | None:
 
 def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
     """`bound` has an Operand for each tensor. `forward` has the layouts of the forward op's operands, in backward."""
-    schema = schema_of(op)
-    layouts = [item.layout if isinstance(item, Operand) else None for item in schema.operands(bound)]
+    schema, rule = schema_of(op), rule_for(op)
     if private.is_composite(op) and op not in table.RULES:
         return Decision(table.by_function(functools.partial(private.run_composite, op)))
-    rule = rule_for(op)
-    own_draws = torch.Tag.nondeterministic_seeded in op.tags and any(l and l.mesh.rng == "sharded" for l in layouts)
-    reads = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
-    reads = reads or "index_put" in schema.name  # only its rule refuses bad input without data, and before any write
-    if not (schema.is_view or forward or own_draws or reads or any(layout and layout.axes for layout in layouts)):
+    layouts = _layouts(schema, bound)
+    if schema.is_view:
+        return _decide_view(schema, rule, bound, forward)
+    if not forward and not _needs_a_plan(schema, [layout for layout in layouts if layout]):
         return Decision(None)
-    if rule is None and op.namespace != "aten" and not schema.is_view:
+    if rule is None and op.namespace != "aten":
         return Decision(None)  # the fallback needs no fake kernel, and a user's op may have none
     if schema.outs and schema.functional:
         meta.check_casts(schema, bound)
         return Decision(Steps(_by_functional), meta.shapes(schema, bound))
     outs = meta.shapes(schema, bound)
-    try:
-        how = _apply(rule, schema, bound, layouts, outs, forward) if rule else None
-    except ShardingError as error:
-        raise ShardingError(f"{op} on {', '.join(str(l) for l in layouts if l)}: {error}") from None
-    if how is None and schema.is_view:  # a view of a whole copy, which aliasing keeps in step
-        ins, made = tuple(l and l.whole for l in layouts), tuple(_whole(layouts[0], out) for out in results(outs))
-        how = Plan(ins, made, by_gathering=any(layout and layout.split_axes for layout in layouts))
+    how = _ask(rule, schema, bound, outs, forward)
     if how is None and any(layout and layout.split_axes for layout in layouts):
         how = _decomposition(schema)
-    if schema.is_view and isinstance(how, Plan) and layouts[0] and layouts[0].owners:
-        how = _keeping_owners(how, layouts[0])
     return Decision(how, outs)
 
 
@@ -65,46 +55,67 @@ def check(op: Op, bound: Kwargs) -> None:
     """Raise if the op's own rule refuses the call."""
     schema, rule = schema_of(op), table.RULES.get(op)
     if rule and not schema.is_view and (outs := meta.shapes(schema, bound)) is not NotImplemented:
-        _apply(
-            rule,
-            schema,
-            bound,
-            [x.layout if isinstance(x, Operand) else None for x in schema.operands(bound)],
-            outs,
-            (),
-        )
+        _ask(rule, schema, bound, outs, ())
 
 
-def _whole(source: Any, out: torch.Tensor) -> Layout:
-    return Layout.replicated(source.mesh, out.shape, out.dtype)
+def _layouts(schema: Schema, bound: Kwargs) -> list[Any]:
+    return [item.layout if isinstance(item, Operand) else None for item in schema.operands(bound)]
 
 
-def _apply(
-    rule: table.Rule, schema: Schema, bound: Kwargs, layouts: list[Any], outs: Any, forward: Sequence[Layout]
+def _needs_a_plan(schema: Schema, layouts: list[Layout]) -> bool:
+    """On replicated operands, most ops can just run."""
+    tags = schema.op.tags
+    own_draws = torch.Tag.nondeterministic_seeded in tags and layouts[0].mesh.rng == "sharded"
+    reads_data = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
+    # Only index_put's rule refuses bad input without data, and before any write.
+    return any(layout.axes for layout in layouts) or own_draws or reads_data or schema.name in INDEX_PUTS
+
+
+def _decide_view(schema: Schema, rule: table.Rule | None, bound: Kwargs, forward: Sequence[Layout]) -> Decision:
+    outs, layouts = meta.shapes(schema, bound), _layouts(schema, bound)
+    how = _ask(rule, schema, bound, outs, forward)
+    if how is None:  # a view of a whole copy, which aliasing keeps in step
+        made = tuple(Layout.replicated(layouts[0].mesh, out.shape, out.dtype) for out in results(outs))
+        is_split = any(layout and layout.split_axes for layout in layouts)
+        how = Plan(tuple(layout and layout.whole for layout in layouts), made, by_gathering=is_split)
+    if isinstance(how, Plan) and layouts[0] and layouts[0].owners:
+        how = _keeping_owners(how, layouts[0])
+    return Decision(how, outs)
+
+
+def _ask(
+    rule: table.Rule | None, schema: Schema, bound: Kwargs, outs: Any, forward: Sequence[Layout]
 ) -> Plan | Steps | None:
+    """What the rule says, with Factors solved."""
+    if rule is None:
+        return None
+    layouts = _layouts(schema, bound)
     derived = schema.functional is not None and schema.op not in table.RULES and rule is rule_for(schema.functional)
     seen = [layout.fetched if layout else item for layout, item in zip(layouts, schema.operands(bound))]
-    visible = schema.with_operands(bound, seen)
-    writes, flat = schema.writes(bound), results(outs) if schema.returned else []
-    like = next((l for l in forward for out in flat if isinstance(out, torch.Tensor) and out.shape == l.shape), None)
-    op = schema.functional if derived and schema.functional else schema.op
-    how = rule(visible, {"op": op, "out": outs, "like": like, "operands": seen, "bound": visible})
-    if isinstance(how, Factors):
-        if outs is NotImplemented and op.namespace == "aten":
-            return None  # torch has no meta kernel for it
-        if outs is NotImplemented:
-            raise ShardingError("its results' shapes are unknown. Give the op a fake kernel, with `register_fake`.")
-        target = writes[0] if writes and schema.written else None
-        how = solve(how, layouts, flat, target, updated=writes if op.namespace != "aten" else ())
-        if target is not None and layouts[target].owners:
-            how = _on_owner(how, layouts, target)
-    if derived and how is not None:
-        assert isinstance(how, Plan | Steps)
-        if isinstance(how, Steps) or how.kernel or how.in_layouts[0] is not how.out_layouts[0]:
-            return Steps(_by_functional)
-    if not isinstance(how, Plan | Steps | None):
-        raise ShardingError(f"its rule returned {how!r}. Return hp.Factors(...).")
+    visible, shapes = schema.with_operands(bound, seen), [getattr(out, "shape", None) for out in results(outs)]
+    like = next((layout for layout in forward if schema.returned and layout.shape in shapes), None)
+    op = schema.functional if derived else schema.op
+    try:
+        how = rule(visible, {"op": op, "out": outs, "like": like, "operands": seen, "bound": visible})
+        how = _solved(how, schema, bound, outs) if isinstance(how, Factors) else how
+        if not isinstance(how, Plan | Steps | None):
+            raise ShardingError(f"its rule returned {how!r}. Return hp.Factors(...).")
+    except ShardingError as error:
+        raise ShardingError(f"{schema.op} on {', '.join(str(l) for l in layouts if l)}: {error}") from None
+    if derived and how and (isinstance(how, Steps) or how.kernel or how.in_layouts[0] is not how.out_layouts[0]):
+        return Steps(_by_functional)
     return how
+
+
+def _solved(factors: Factors, schema: Schema, bound: Kwargs, outs: Any) -> Plan | None:
+    is_aten, layouts, writes = schema.op.namespace == "aten", _layouts(schema, bound), schema.writes(bound)
+    if outs is NotImplemented and is_aten:
+        return None  # torch has no meta kernel for it
+    if outs is NotImplemented:
+        raise ShardingError("its results' shapes are unknown. Give the op a fake kernel, with `register_fake`.")
+    target = writes[0] if writes and schema.written else None
+    plan = solve(factors, layouts, results(outs) if schema.returned else [], target, updated=() if is_aten else writes)
+    return _on_owner(plan, layouts, target) if target is not None and layouts[target].owners else plan
 
 
 def _on_owner(plan: Plan, layouts: list[Any], target: int) -> Plan:
@@ -144,14 +155,11 @@ def _decomposition(schema: Schema) -> Steps | None:
 def _by_functional(run: Run, *_: Any) -> Any:
     """An in-place or `out=` op as its functional form and a copy."""
     schema = schema_of(run.op)
-    assert schema.functional
-    functional = schema_of(schema.functional)
-    bound = dict(zip(functional.names, (value for name, value in run.bound.items() if name not in schema.outs)))
+    functional, bound = schema.as_functional(run.bound)
     targets = results([run.bound[name] for name in schema.written])
-    if schema.outs and bound.get("dtype", False) is None and "dim" in bound and "norm" not in schema.name:
-        bound["dtype"] = targets[0].dtype  # reductions and scans compute in the dtype of `out`
-    args, kwargs = functional.unbind(bound)
-    for target, value in zip(targets, results(functional.op(*args, **kwargs))):
+    if schema.outs and bound.get("dtype", False) is None and "dim" in bound and "ord" not in bound and "p" not in bound:
+        bound["dtype"] = targets[0].dtype  # reductions and scans, but not norms, compute in the dtype of `out`
+    for target, value in zip(targets, results(functional.call(bound))):
         if schema.outs and target.shape != value.shape:
             target.resize_as_(value)
         target.copy_(value)

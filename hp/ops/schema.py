@@ -1,6 +1,7 @@
 """What an op's signature says: which arguments are tensors, which are written, and what it is a form of."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,12 @@ from hp.compat.private import Op, Packet
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
+INDEX_PUTS = ("index_put", "index_put_", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put")
+# These take only the shape and the dtype of their first operand.
+_LIKES = frozenset(
+    """empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros
+    new_ones new_full""".split()
+)
 _SWITCHES = ("dropout_p", "dropout", "train", "training")  # arguments that can turn a random op off
 # These write to their running statistics, which their schemas don't declare.
 _UPDATE_STATISTICS = frozenset(
@@ -40,10 +47,12 @@ class Schema:
         self.types = {a.name: str(a.type) for a in self.arguments}
         self.defaults = {a.name: _default(a) for a in self.arguments if a.has_default_value()}
         self.tensors = [name for name in self.names if "Tensor" in self.types[name]]
+        self.numeric = [name for name in self.names if re.search("number|float|Tensor", self.types[name])]
         self.written = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.outs = [a.name for a in self.arguments if a.is_out]
         self.is_view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
         self.writes_lists = bool(self.written) and self.name.startswith("_foreach_")
+        self.reads_only_shape = self.name in _LIKES and op.namespace == "aten"
         self.reshapes_self = torch.Tag.inplace_view in op.tags
         # For each result, the written argument that it is, if any.
         by_alias = {frozenset(a.alias_info.before_set): a.name for a in self.arguments if a.name in self.written}
@@ -75,6 +84,16 @@ class Schema:
             new[name] = [next(supply, item) for item in old] if isinstance(old, list | tuple) else next(supply, old)
         return new
 
+    def call(self, bound: Kwargs, operands: Sequence[Any] = (), changes: Kwargs | None = None) -> Any:
+        """The op, with its first operands replaced, and some other arguments changed."""
+        args, kwargs = self.unbind(self.with_operands(bound, operands) | (changes or {}))
+        return self.op(*args, **kwargs)
+
+    def count_versions(self, args: Args, kwargs: Kwargs) -> None:
+        """torch leaves it to a `_foreach_` op's kernel to tell autograd of its writes, and that sees only shards."""
+        bound = self.bind(args, kwargs)
+        torch.autograd.graph.increment_version(results([bound[name] for name in self.written]))
+
     def writes(self, bound: Kwargs) -> list[int]:
         """Which operands are written."""
         names = self.written
@@ -100,6 +119,11 @@ class Schema:
             if not other.written and list(other.types.values()) == wanted and is_dispatched(op):
                 return op
         return None
+
+    def as_functional(self, bound: Kwargs) -> tuple["Schema", Kwargs]:
+        assert self.functional
+        functional = schema_of(self.functional)
+        return functional, dict(zip(functional.names, (item for name, item in bound.items() if name not in self.outs)))
 
 
 def _default(argument: Any) -> Any:

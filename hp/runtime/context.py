@@ -7,9 +7,12 @@ other thread sees it.
 import re
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hp.compat import private
+
+if TYPE_CHECKING:
+    from hp.runtime.tracing import Tracing
 
 _KEY = "hp"
 _is_kept, _kept = private.is_in_thread_state, private.from_thread_state
@@ -55,7 +58,7 @@ class _State:
     asked: bool = _field("asked", False)  # the user asked for this traffic
     op: Any = _field("op", None)  # the outermost op
     operands: Any = _field("operands", ())  # its operands' layouts
-    tracer: Any = _field("tracer", None)
+    tracer: "Tracing | None" = _field("tracer", None)
     manual: Any = _field("manual", None)  # the mesh of the `shard_map` whose body is running
     manual_mode: Any = _field("manual_mode", None)  # what handles that body's torch calls
     sync: bool = _field("sync", True)  # False under no_sync

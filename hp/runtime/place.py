@@ -13,12 +13,12 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, Mesh, P, boxes
 from hp.ops.meta import Operand
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, value_of, wrap
-from hp.runtime.value import Value
+from hp.runtime.value import Value, blank
 
 
 def check_mesh(mesh: Any) -> None:
@@ -49,6 +49,11 @@ _remembered = functools.lru_cache(maxsize=4096)(Layout)
 def plain_tensors(tree: Any, path: str) -> list[tuple[str, torch.Tensor]]:
     inner = ((name, unwrap(x)[0]) for name, x in trees.named_leaves(tree, path) if isinstance(x, torch.Tensor))
     return [(name, x) for name, x in inner if not isinstance(x, ShardedTensor)]
+
+
+def check_arguments_agree(mesh: Mesh, args: Any, kwargs: Any) -> None:
+    if mesh.backend == "distributed":
+        agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
 
 
 def place(tree: Any, mesh: Mesh, specs: Any, path: str, request: Request) -> Any:
@@ -138,7 +143,7 @@ def local_shards(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         )
     layout = x._value.layout.fetched
     with private.below_autograd(), on_behalf_of("hp.local_shards", asked=True):
-        shards = values.read(value_of(x), layout)
+        shards = aliasing.read(value_of(x), layout)
         slots = [layout.mesh.slot(coords, layout.axes) for coords in layout.mesh.local_coords]
         first = {slot: rank for rank, slot in reversed(list(enumerate(slots)))}
         return tuple(
@@ -210,14 +215,14 @@ def from_callback(layout: Layout, fn: Callable[[tuple[slice, ...]], Any]) -> Sha
     (tensor([0, 1]), tensor([2, 3]))
     """
     mesh, split = layout.mesh, layout.reduced
-    value = values.blank(Operand(split), torch.empty(0, device=mesh.device))
+    value = blank(Operand(split), torch.empty(0, device=mesh.device))
     for coords, shard in zip(mesh.slots(split.axes), value.shards):
         for block in boxes.blocks(split, coords):
             data = fn(block.index)
             data = data if isinstance(data, torch.Tensor) else torch.tensor(data)
             _check_block(data, block.shape, layout, f"the block for {block.index}")
             shard[block.local].copy_(data.detach())
-    return wrap(value if split is layout else values.copy(value, layout))
+    return wrap(value if split is layout else aliasing.copy(value, layout))
 
 
 def specs_by_name(params: Mapping[str, Any], plan: Mapping[str, P]) -> dict[str, P]:

@@ -9,10 +9,11 @@ from hp.errors import ShardingError
 from hp.layout import Dim, Layout
 from hp.layout.moves import Hop
 from hp.ops.meta import Operand
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
-from hp.runtime.runners.planned import view_again
+from hp.runtime.hops import run_hop
+from hp.runtime.runners.views import view_again
 from hp.runtime.tensor import ShardedTensor, layout_or_none, value_of, wrap
 from hp.runtime.value import Plain, Value
 
@@ -41,7 +42,7 @@ def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tens
 
 def _moved(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
     if state.tracer:  # a plain result may be used by some ranks only, so no rank may drop it as dead
-        return state.tracer.step(request.name, lambda: _copied(x, target, request), [x], pinned=target is None)
+        return state.tracer.request(request.name, x, lambda: _copied(x, target, request), pinned=target is None)
     return _copied(x, target, request)
 
 
@@ -49,13 +50,13 @@ def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.T
     with private.below_autograd(), on_behalf_of(request.name, asked=True):
         if target is None:
             assert isinstance(x, ShardedTensor)
-            shard = values.copy(value_of(x), x._value.layout.whole).shards[0]
+            shard = aliasing.copy(value_of(x), x._value.layout.whole).shards[0]
             return shard.detach()
         if isinstance(x, ShardedTensor):
             old = value_of(x)
             if request.linked and (expanded := _expanded_dims(old, target)):
                 return wrap(_expanded_mirror(old, target, expanded))
-            new = values.copy(old, target)
+            new = aliasing.copy(old, target)
         else:
             old = Plain(x.detach(), target.mesh)
             if not request.agreed:
@@ -63,7 +64,7 @@ def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.T
             new = _placed(old, target, request.src)
         if request.linked:
             old = Plain(x, target.mesh) if isinstance(old, Plain) else old
-            new.link = values.link_to(old, asked=True)
+            new.memory.link = aliasing.link_to(old, asked=True)
         return wrap(new)
 
 
@@ -79,8 +80,8 @@ def _expanded_mirror(value: Value, target: Layout, expanded: list[int]) -> Value
     for d in expanded:
         value = view_again(torch.ops.aten.slice.Tensor, (d, 0, 1), {}, 0, value)
         target = target.with_dim(d, Dim.whole(1))
-    new = values.copy(value, target)
-    new.link = values.link_to(value, asked=True)
+    new = aliasing.copy(value, target)
+    new.memory.link = aliasing.link_to(value, asked=True)
     return view_again(torch.ops.aten.expand.default, (shape,), {}, 0, new)
 
 
@@ -95,9 +96,9 @@ def _placed(plain: Value, target: Layout, src: int | None) -> Value:
         owner = mesh.coords(mesh.axis_names)[mesh.ranks.index(src)]
         hop = Hop("broadcast", mesh.axis_names, plain.layout.replace(owners=owner), target.reduced)
         sent = tensor.new_empty(tensor.shape, device=mesh.device) if tensor.is_meta else tensor.to(mesh.device)
-        got = values.run_hop(hop, (sent,) * len(mesh.slots(mesh.axis_names)), hop.source, target, plain.operand.order)
-        plain = Value(Operand(hop.target, plain.operand.stride, mesh.device).moved(hop.target), got)
-    new = values.copy(plain, target)
+        held = Value(Operand(hop.source, plain.operand.stride, mesh.device), (sent,) * len(mesh.local_coords))
+        plain = run_hop(hop, held, hop.source, target, plain.operand.order)
+    new = aliasing.copy(plain, target)
     if new.shards[0].is_meta or new.operand.device == mesh.device:
         return new
     return Value(Operand(target, new.operand.stride, mesh.device), tuple(shard.to(mesh.device) for shard in new.shards))

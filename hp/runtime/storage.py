@@ -29,10 +29,7 @@ class Address:
 
     @staticmethod
     def of(value: Value) -> "Address":
-        root = value.root or value
-        while root.link and not root.link.asked:  # a mirror stands for its base
-            root = root.link.base.root or root.link.base
-        return Address(id(root), value.offset * value.layout.dtype.itemsize)
+        return Address(id(value.memory.original()), value.offset * value.layout.dtype.itemsize)
 
     def __add__(self, count: int) -> "Address":
         return Address(self.memory, self.offset + count)

@@ -10,11 +10,10 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, portable
 from hp.ops.meta import Operand
-from hp.runtime import storage
-from hp.runtime import value as values
+from hp.runtime import aliasing, storage
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
-from hp.runtime.value import Value
+from hp.runtime.value import Plain, Value
 
 # torch functions that go wrong before they reach dispatch, and what runs in their place. `hp/wiring.py` fills it.
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
@@ -59,9 +58,9 @@ class ShardedTensor(torch.Tensor):
             fits = layout.shape == new.shape
             agree.note_plain(layout.mesh, "a plain tensor assigned to .data", [new])
             with private.below_autograd():
-                source = values.Plain(new.detach(), layout.mesh)
-                new = wrap(values.copy(source, layout.replace(dtype=new.dtype) if fits else source.layout))
-            new._value.writes = (self._value.root or self._value).writes + 1  # ranks compare that count
+                source = Plain(new.detach(), layout.mesh)
+                new = wrap(aliasing.copy(source, layout.replace(dtype=new.dtype) if fits else source.layout))
+            new._value.memory.writes = self._value.memory.writes + 1  # ranks compare that count
         become(self, new)
 
     def backward(
@@ -118,7 +117,7 @@ class ShardedTensor(torch.Tensor):
                 "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
             )
         with private.below_autograd():
-            new = memo[id(self)] = wrap(values.copy(value_of(self), self._value.layout.fetched))
+            new = memo[id(self)] = wrap(aliasing.copy(value_of(self), self._value.layout.fetched))
         new.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         vars(new).update(copy.deepcopy(_attributes(self), memo))
         return new
@@ -130,7 +129,7 @@ class ShardedTensor(torch.Tensor):
                 f"pickling {layout} would keep only this rank's shard. Use hp.save, or hp.gather it first."
             )
         with private.below_autograd():
-            shards = values.copy(self._value, layout.fetched).shards
+            shards = aliasing.copy(self._value, layout.fetched).shards
         saved = portable.describe(layout.fetched)
         return _restored, (saved, self.stride(), shards, self.requires_grad, _attributes(self))
 
@@ -177,7 +176,7 @@ def _unpickled(
 
 
 def _is_at_hand(value: Value) -> bool:
-    return not value.layout.axes and not values.is_stale(value) and not state.tracer
+    return not value.layout.axes and not value.memory.is_stale() and not state.tracer
 
 
 _make, _STRIDED = private.make_wrapper, torch.strided
@@ -188,6 +187,14 @@ def wrap(value: Value) -> ShardedTensor:
     layout, offset = operand.layout, value.offset or None  # torch parses None sooner than 0
     x = _make(ShardedTensor, layout.shape, operand.stride, offset, None, layout.dtype, _STRIDED, operand.device)
     x._value = value
+    return x
+
+
+def wrap_signed(value: Value) -> ShardedTensor:
+    """For a value whose shards may be lazy conjugates or negations."""
+    x = wrap(value)
+    private.set_conj(x, value.shards[0].is_conj())
+    private.set_neg(x, value.shards[0].is_neg())
     return x
 
 
@@ -211,13 +218,13 @@ def become(x: ShardedTensor, other: ShardedTensor) -> None:
 def whole(x: ShardedTensor) -> torch.Tensor:
     """The global value, for Python to read. strict=True allows this."""
     value = x._value
-    (value.root or value).variation.check_readable(value.layout.mesh, "as a Python number")
+    value.memory.variation.check_readable(value.layout.mesh, "as a Python number")
     if state.tracer:
-        return state.tracer.guess(x)
+        return state.tracer.policy.guess(x)
     if value.layout.is_manual:
         return value.shards[0]
     with private.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
-        return values.copy(x._value, x._value.layout.whole).shards[0]
+        return aliasing.copy(x._value, x._value.layout.whole).shards[0]
 
 
 def _element(x: ShardedTensor) -> torch.Tensor:

@@ -1,11 +1,5 @@
-"""Values: the shards behind a tensor, how they move, and how reads and writes reach every alias.
+"""Values: the shards behind a tensor, and the memory that it shares with its views. `aliasing.py` reads and writes."""
 
-Most views are local: each shard is a view of the base's shard, and torch does the aliasing. A view that can't
-be local is a view of a *mirror*, a copy of the base in a layout where it can. A mirror is filled when it is read,
-again if the base has been written since, and a write to it is copied back.
-"""
-
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -16,19 +10,17 @@ import torch
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout, Mesh
-from hp.layout.moves import Hop, route
 from hp.ops.meta import Operand, dense_strides
-from hp.runtime.agreement import agree
-from hp.runtime.backends import backend_of
 from hp.runtime.context import state
-from hp.runtime.record import note
-from hp.runtime.shards import Shards, local_hop
+from hp.runtime.shards import Shards
 
-_LONGEST_CHAIN = 3  # of mirrors, each a copy of the next
+ViewOp = Callable[["Value"], "Value"]  # makes a view again, of another base
 
 
 @dataclasses.dataclass
 class Link:
+    """From a mirror to the value that it is a copy of."""
+
     base: "Value"
     seen: int = -1  # the base's count of writes when the mirror was last in step with it
     asked: bool = False  # a spec asked for the mirror, so strict=True allows its traffic
@@ -53,37 +45,75 @@ class Variation(NamedTuple):
             )
 
 
+class Memory:
+    """What a tensor and its views share. Its operand, shards and offset are those of the tensor that owns it."""
+
+    writes = 0  # torch's version counter misses writes through `.data` and `_foreach_` ops
+    link: Link | None = None  # if it is a mirror
+    variation = Variation()
+
+    def __init__(self, operand: Operand, shards: Shards, offset: int = 0) -> None:
+        self.operand, self.shards, self.offset = operand, shards, offset
+
+    def owner(self) -> "Value":
+        return Value(self.operand, self.shards, self.offset, self)
+
+    def chain(self) -> list["Memory"]:
+        """Itself, the memory that it mirrors, and so on."""
+        return [self, *self.link.base.memory.chain()] if self.link else [self]
+
+    def original(self) -> "Memory":
+        """The memory that plain torch would have too: a mirror that only a view needed stands for its base."""
+        return next(memory for memory in self.chain() if not memory.link or memory.link.asked)
+
+    def is_stale(self) -> bool:
+        """Whether it is a mirror that must be filled before it is read."""
+        link = self.link
+        return link is not None and (link.seen != link.base.memory.writes or link.base.memory.is_stale())
+
+
 class Value:
-    variation = Variation()  # on a root
-    root: "Value | None" = None  # for a view, the value that owns the memory
-    offset = 0  # where plain torch's view would start in its storage
-    writes = 0  # on a root. torch's version counter misses writes through `.data` and `_foreach_` ops
-    link: Link | None = None  # on a root that is a mirror
-    known: "tuple[int, Value] | None" = None  # itself fetched and reduced, as of that count of writes
-    origin: "tuple[Value, Callable[[Value], Value]] | None" = (
-        None  # on a pending view: its parent, and how to make it again
-    )
+    """A tensor's shards, one for each of `mesh.slots(layout.axes)`. `offset` is plain torch's `storage_offset()`."""
 
-    # On a view of a mirror: the view ops that lead to it from the mirror, where they are known.
-    path: "tuple[Callable[[Value], Value], ...] | None" = None
+    _reduced: "tuple[int, Value] | None" = None  # with the memory's count of writes at that time
+    origin: "tuple[Value, ViewOp] | None" = None  # for a pending view: its parent, whose reduction serves it too
 
-    place: Any  # while tracing, on a root: what stands for its memory
-
-    def __init__(self, operand: Operand, shards: Shards) -> None:
-        self.operand = operand
-        self.shards = shards  # one for each of `mesh.slots(layout.axes)`
+    def __init__(self, operand: Operand, shards: Shards, offset: int = 0, memory: Memory | None = None) -> None:
+        self.operand, self.shards, self.offset = operand, shards, offset
+        self.memory = memory or Memory(operand, shards, offset)
 
     @property
     def layout(self) -> Layout:
         return self.operand.layout
 
+    def remember(self, reduced: "Value") -> None:
+        """Keep the value as it is once fetched and reduced, until the next write."""
+        self._reduced = self.memory.writes, reduced
+        if state.tracer:
+            state.tracer.keeps(reduced)
 
-class Plain(Value):
-    """A plain tensor as a replicated value. Writes to it go past hp, so torch must count them."""
+    def known(self) -> "Value | None":
+        """What `remember` has kept, if that still holds."""
+        if self.memory.is_stale():  # a mirror counts a write to its base only once it is filled again
+            return None
+        if self._reduced and self._reduced[0] == self.memory.writes:
+            if state.tracer:
+                state.tracer.uses(self._reduced[1])
+            return self._reduced[1]
+        if self.origin and (parent := self.origin[0].known()) and parent.layout is self.origin[0].layout.reduced:
+            self.remember(view := self.origin[1](parent))
+            return view
+        return None
 
-    def __init__(self, tensor: torch.Tensor, mesh: Mesh) -> None:
-        super().__init__(plain_operand(mesh, tensor.shape, tensor.stride(), tensor.dtype, tensor.device), (tensor,))
-        self.offset = int(tensor.storage_offset())
+
+class View(Value):
+    """A value in the memory of another."""
+
+    path: tuple[ViewOp, ...] | None = None  # in a mirror: the ops that lead here from its owner, where they are known
+
+
+class PlainMemory(Memory):
+    """Writes to a plain tensor go past hp, so torch must count them."""
 
     @property
     def writes(self) -> int:
@@ -94,10 +124,19 @@ class Plain(Value):
         count_write(self.shards[0])
 
 
+class Plain(Value):
+    """A plain tensor as a replicated value."""
+
+    def __init__(self, tensor: torch.Tensor, mesh: Mesh) -> None:
+        operand = plain_operand(mesh, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        offset = int(tensor.storage_offset())
+        super().__init__(operand, (tensor,), offset, PlainMemory(operand, (tensor,), offset))
+
+
 def count_write(tensor: torch.Tensor) -> None:
     """For a write to a plain tensor that torch's version counter doesn't see."""
-    memory: Any = tensor.untyped_storage()
-    memory.hp_writes = getattr(memory, "hp_writes", 0) + 1
+    storage: Any = tensor.untyped_storage()
+    storage.hp_writes = getattr(storage, "hp_writes", 0) + 1
 
 
 @functools.lru_cache(maxsize=4096)
@@ -114,217 +153,3 @@ def blank(operand: Operand, like: torch.Tensor) -> Value:
     return Value(
         operand, tuple(like.new_empty_strided(s, dense_strides(s, operand.order), dtype=layout.dtype) for s in shapes)
     )
-
-
-def run_hop(
-    hop: Hop, shards: Shards, source: Layout, target: Layout, order: tuple[int, ...] = (), origin: Value | None = None
-) -> Shards:
-    """One hop of the move from `source` to `target`. Dims keep their `order` in memory."""
-    if hop.local:
-        return local_hop(hop, shards)
-    entry = note(hop, source, target)
-    if shards[0].is_conj() or shards[0].is_neg():
-        shards = tuple(torch.empty_like(shard).copy_(shard) for shard in shards)
-    turned = order != tuple(sorted(order))
-    if turned:
-        hop, shards = hop.permuted(order), tuple(shard.permute(order) for shard in shards)
-    if state.tracer:
-        shards = state.tracer.collective(hop, shards, entry, origin)
-    elif shards[0].is_meta or isinstance(shards[0], private.FakeTensor):
-        shards = blank(Operand(hop.target), shards[0]).shards
-    else:
-        check = agree.before_collective(source.mesh, hop.axes)
-        if source.mesh.backend == "distributed" and agree.always():
-            agree.on_collective(source.mesh, agree.describe(hop, state.op))
-        shards = backend_of(source.mesh).start(hop, shards)()
-        if check:
-            check()
-    return tuple(shard.permute([order.index(d) for d in range(len(order))]) for shard in shards) if turned else shards
-
-
-def refresh(value: Value) -> None:
-    """Bring a mirror, or a view of one, up to date."""
-    root = value.root or value
-    if link := root.link:
-        refresh(link.base)
-        if link.seen != (writes := (link.base.root or link.base).writes):
-            with state.set(asked=state.asked or link.asked):
-                fill(root, read(link.base, root.layout))
-            link.seen = writes
-            root.writes += 1
-
-
-def is_stale(value: Value) -> bool:
-    link = (value.root or value).link
-    return link is not None and (link.seen != (link.base.root or link.base).writes or is_stale(link.base))
-
-
-def known(value: Value) -> Value | None:
-    """The value with its reductions done, if some read has done them since the last write."""
-    if is_stale(value):  # a mirror counts a write to its base only once it is filled again
-        return None
-    if value.known and value.known[0] == (value.root or value).writes:
-        return value.known[1]
-    if value.origin and (parent := known(value.origin[0])) and parent.layout is value.origin[0].layout.reduced:
-        remember(value, view := value.origin[1](parent))
-        return view
-    return None
-
-
-def remember(value: Value, reduced: Value) -> None:
-    value.known = (value.root or value).writes, reduced
-
-
-def read(value: Value, target: Layout) -> Shards:
-    """The value's shards in another layout. They may share memory with it: don't write to them."""
-    refresh(value)
-    source = value.layout
-    if source is target:
-        return value.shards
-    if source.is_manual:
-        raise ShardingError(
-            f"{source} is one rank's value inside shard_map, and has no global one ({user_line()}). "
-            "Return it through out_specs."
-        )
-    settling, rest = route(source, target)
-    if state.tracer:
-        state.tracer.moved.setdefault(value, target)
-    if settling:
-        origin = value.origin
-        if (
-            origin
-            and settling[-1].target is source.reduced
-            and origin[0].layout.numel <= source.numel
-            and not known(value)
-        ):
-            read(origin[0], origin[0].layout.reduced)  # it costs no more, and serves the parent's other views too
-        if (done := known(value)) and set(done.layout.pending) <= set(target.pending):
-            return read(done, target)
-    shards, order = value.shards, value.operand.order
-    for hop in settling:
-        shards = run_hop(hop, shards, source, target, order, value if shards is value.shards else None)
-    if not all(hop.local for hop in settling):  # otherwise the shards are still the value's own
-        remember(value, Value(value.operand.moved(settling[-1].target), shards))
-    for hop in rest:
-        shards = run_hop(hop, shards, source, target, order, value if shards is value.shards else None)
-    return shards
-
-
-def copy(value: Value, target: Layout) -> Value:
-    """The value in another layout, in memory of its own."""
-    shards, operand = read(value, target), value.operand.moved(target)
-    settling, rest = route(value.layout, target)
-    if not settling and rest and not rest[-1].local:  # they have just arrived, and nothing remembers them
-        return Value(operand, shards)
-    first = shards[0]
-    if (
-        all(s.stride() == dense_strides(s.shape, operand.order) for s in shards)
-        and not first.is_conj()
-        and not first.is_neg()
-    ):
-        return Value(operand, tuple(shard.clone() for shard in shards))
-    new = blank(operand, first)
-    fill(new, shards)
-    return new
-
-
-def fill(value: Value, shards: Shards) -> None:
-    for mine, theirs in zip(value.shards, shards):
-        mine.copy_(theirs)
-
-
-def write(value: Value, new: Value) -> None:
-    """Overwrite `value`, which keeps its layout."""
-    fill(value, read(new, value.layout))
-    wrote(value)
-    if (
-        value.layout is not value.layout.reduced
-        and new.layout.fetched is new.layout
-        and not new.layout.pending
-        and not new.link
-    ):
-        remember(value, new)
-
-
-def wrote(value: Value) -> None:
-    """Tell the aliases of `value` that its shards have been written."""
-    root = value.root or value
-    root.writes += 1
-    if link := root.link:
-        if overlaps(link.base.operand):
-            return _write_to_storage(value, link)
-        with state.set(asked=state.asked or link.asked):
-            write(link.base, root)
-        link.seen = (link.base.root or link.base).writes
-
-
-def _write_to_storage(view: Value, link: Link) -> None:
-    """The mirror has several copies of some elements, and only those in `view` are new. So only those go back."""
-    if link.asked or view.root is None or overlaps(view.operand):
-        raise ShardingError(
-            f"can't write through this view of {link.base.layout}: its elements share memory, and the view is not "
-            "local. Write to the base tensor, or clone() the view first."
-        )
-    link.seen = -1
-    new = Value(view.operand, view.shards)
-    target = strided_view(storage_of(link.base), view.layout.shape, view.operand.stride, view.offset)
-    refresh(target)
-    write(target, new)
-
-
-def overlaps(operand: Operand) -> bool:
-    reach = 0
-    for step, size in sorted(zip(operand.stride, operand.layout.shape)):
-        if size > 1 and step <= reach:
-            return operand.layout.numel > 0
-        reach += (size - 1) * step
-    return False
-
-
-def mirror(value: Value, layout: Layout) -> Value:
-    new = blank(value.operand.moved(layout), value.shards[0])
-    new.link = Link(value)
-    return new
-
-
-def link_to(base: Value, asked: bool) -> Link:
-    """The link for a fresh copy of `base`. A long chain of mirrors is skipped, so that those in it can be freed."""
-    path: tuple[Callable[[Value], Value], ...] = ()
-    source, length = base, 0
-    while (link := (source.root or source).link) and (source.root is None or source.path is not None):
-        source, path, length = link.base, (source.path or ()) + path, length + 1
-    if length >= _LONGEST_CHAIN:
-        with contextlib.suppress(RuntimeError):  # a mirror is dense, and may allow a view that its source doesn't
-            base = functools.reduce(lambda value, view_op: view_op(value), path, source)
-    return Link(base, (base.root or base).writes, asked)
-
-
-def strided_view(storage: Value, shape: Sequence[int], stride: Sequence[int], offset: int) -> Value:
-    """`as_strided` of what `storage_of` gives."""
-    shard = storage.shards[0]
-    shard = shard.as_strided(shape, stride, shard.storage_offset() - storage.offset + offset)
-    view = Value(plain_operand(storage.layout.mesh, tuple(shape), tuple(stride), shard.dtype, shard.device), (shard,))
-    view.root, view.offset = storage, offset
-    return view
-
-
-def storage_of(value: Value) -> Value:
-    """The memory that plain torch would keep `value` in, whole on every rank, for `as_strided` to look at."""
-    root = value.root or value
-    while root.link and not root.link.asked:
-        root = root.link.base.root or root.link.base
-    operand: Any = root.operand
-    if not root.shards:
-        raise ShardingError(
-            "as_strided looks outside a view that came from outside the traced function. Pass its base instead."
-        )
-    if not root.layout.axes:
-        return root
-    buffer = (
-        root.shards[0]
-        .new_empty(root.offset + operand.extent)
-        .as_strided(root.layout.shape, operand.stride, root.offset)
-    )
-    new = Value(Operand(root.layout.whole, operand.stride, operand.device), (buffer,))
-    new.link, new.offset = Link(root), root.offset
-    return new

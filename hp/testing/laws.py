@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from hp import trees
 from hp.layout import Layout, Mesh
 from hp.ops.meta import Operand
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.place import gather
 from hp.runtime.record import Log, record
 from hp.runtime.shards import neutral
 from hp.runtime.tensor import wrap
+from hp.runtime.value import Plain, Value
 from hp.testing import strategies
 from hp.transforms.shard import shard
 
@@ -27,10 +28,10 @@ def placed(x: torch.Tensor, layout: Layout) -> torch.Tensor:
         term = data
         for axis, kind in reversed(layout.pending):
             term = _term(term, kind, coords[axis], mesh.count([axis]))
-        copied = values.copy(values.Plain(term, mesh), layout.reduced)
+        copied = aliasing.copy(Plain(term, mesh), layout.reduced)
         shards.append(copied.shards[mesh.slot(coords, layout.split_axes) if slot else 0])
-    stride = values.Plain(data, mesh).operand.moved(layout).stride
-    return wrap(values.Value(Operand(layout, stride), tuple(shards))).requires_grad_(x.requires_grad)
+    stride = Plain(data, mesh).operand.moved(layout).stride
+    return wrap(Value(Operand(layout, stride), tuple(shards))).requires_grad_(x.requires_grad)
 
 
 def _term(x: torch.Tensor, kind: str, index: int, count: int) -> torch.Tensor:

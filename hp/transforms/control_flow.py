@@ -17,7 +17,6 @@ from hp.errors import ShardingError
 from hp.runtime.context import state
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap
 from hp.transforms.infer import infer
-from hp.transforms.jit.traced_call import no_cast_cache
 
 
 class _Uses(private.TorchDispatchMode):
@@ -48,7 +47,7 @@ def _dry_run(fn: Callable[..., Any], args: Sequence[Any]) -> _Uses:
             uses.structure = private.pytree.tree_structure(fn(*args))
 
     # If it can't run to its end without data, what it has used so far must do.
-    with contextlib.suppress(ShardingError), torch.no_grad(), no_cast_cache():
+    with contextlib.suppress(ShardingError), torch.no_grad(), private.no_cast_cache():
         infer(run)
     return uses
 
@@ -85,7 +84,7 @@ def _cond(pred: torch.Tensor, if_true: Callable[..., Any], if_false: Callable[..
         if_false(*operands)
         return if_true(*operands)
     if state.tracer:
-        state.tracer.cannot_replay("calls torch.cond, whose branch depends on data")
+        state.tracer.policy.cannot_replay("calls torch.cond, whose branch depends on data")
     inner, shown = unwrap(pred)
     if len(shown) < inner.ndim:  # under vmap, each example takes its own branch
         firsts, seconds = if_true(*operands), if_false(*operands)
@@ -99,7 +98,7 @@ def _while_loop(test: Callable[..., Any], body: Callable[..., Any], start: Any, 
     if state.tracer and _in_dry_run():
         return body(*start)
     if state.tracer:
-        state.tracer.cannot_replay("calls torch.while_loop, whose length depends on data")
+        state.tracer.policy.cannot_replay("calls torch.while_loop, whose length depends on data")
     carried, structure = list(start), None
     while _as_bool(test(*carried)):
         carried, structure = private.pytree.tree_flatten(body(*carried))

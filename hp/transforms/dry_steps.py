@@ -11,11 +11,12 @@ from hp import trees
 from hp.compat import patches
 from hp.runtime.adapters.optimizers import split_state
 from hp.runtime.context import state
+from hp.transforms.guessing import Guessing
 
 
 class DrySteps:
-    def __init__(self, tracer: Any) -> None:
-        self.tracer = tracer
+    def __init__(self, policy: Guessing) -> None:
+        self.tracer, self.on_device = policy.tracer, policy.meta.on_device
         self.stepping = False  # the optimizer's own code is running
         self.before: dict[Optimizer, tuple[Any, list[dict[str, Any]]]] = {}  # the state and the groups of each
 
@@ -43,7 +44,7 @@ class DrySteps:
             return None
         if optimizer not in self.before:
             self.before[optimizer] = optimizer.state, [dict(group) for group in optimizer.param_groups]
-            on_device = self.tracer.on_device
+            on_device = self.on_device
             copies = {on_device(p): trees.map_tensors(on_device, entries) for p, entries in optimizer.state.items()}
             optimizer.state = collections.defaultdict(dict, copies)
             for group in optimizer.param_groups:

@@ -2,31 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from hp import trees
 from hp.compat import patches, private
-from hp.errors import user_line
-from hp.graph import executors
-from hp.graph.program import Exchange, Node, Program, Step, Storage
-from hp.graph.reuse import ReusingTracer
-from hp.graph.tracer import Tracer
+from hp.graph import lowering, memory, passes
+from hp.graph.graph import Graph, Kind, Node
+from hp.graph.program import Kernel, Program, free
+from hp.graph.stand_ins import StandIns
 from hp.layout import Layout, Mesh
-from hp.layout.moves import Hop
-from hp.runtime.backends.distributed import buffer_bytes
-from hp.runtime.context import state
 from hp.runtime.record import Collective
-from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, wrap
+from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap
 from hp.transforms.dry_steps import DrySteps
-from hp.transforms.infer import Guesser
-from hp.transforms.jit.arguments import shards_of
-from hp.transforms.jit.traced_call import no_cast_cache
+from hp.transforms.guessing import Guessing
 
 _MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
-Event = tuple[Storage, int]  # an allocation (+1) or a release (-1)
 
 
 @dataclasses.dataclass
@@ -60,17 +53,14 @@ class Explanation:
         return report.html(self)
 
 
-class Explainer(Guesser, ReusingTracer):
+class Explaining(Guessing):
     name = "hp.explain"
 
     def __init__(self) -> None:
         super().__init__(2)
-        self.ops: dict[int, Op] = {}  # by step
-        self.meshes: dict[Mesh, None] = {}
-        self.lines: dict[int, str] = {}  # by autograd node
-        self.given: list[Any] = []  # the places of the arguments
-        self.heard, self.jitted = 0, False
-        self.optimizers = DrySteps(self)
+        self.optimizers, self.tracer.stand_ins.notes_frees = DrySteps(self), True
+        self.jitted: dict[int, Graph] = {}  # each call of a jitted function, by the position of its first node
+        self.is_in_jit = False
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         before, number = self.guessed, super().guess(x)
@@ -78,111 +68,73 @@ class Explainer(Guesser, ReusingTracer):
             self.guessed = before
         return number
 
-    def describe(self, step: Step, operands: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> None:
-        ins, outs = (
-            tuple(x._value.layout.fetched for x in xs if isinstance(x, ShardedTensor)) for xs in (operands, made)
-        )
-        node, line = private.current_node(), user_line()
-        if node is None:
-            self.lines.setdefault(private.next_sequence_nr() - 1, line)
-        if ins or outs:
-            self.meshes[(ins + outs)[0].mesh] = None
-            where = line if node is None else self.lines.get(private.sequence_nr(node), line)
-            self.ops[len(self.steps) - 1] = Op(
-                step.name, where, node is not None, ins, outs, self.log.collectives[self.heard :]
-            )
-            self.heard = len(self.log.collectives)
-
-    def collective(self, hop: Hop, *args: Any) -> Any:
-        shards = (ReusingTracer if self.jitted else Tracer).collective(self, hop, *args)
-        self.memory += [] if self.jitted else [(buffer := Storage(buffer_bytes(hop)), 1), (buffer, -1)]
-        return shards
-
-    def inline(self, run: Callable[[], Any]) -> Any:
-        """A jitted function's collectives and memory are those of its program."""
-        if self.jitted or private.in_functorch():
+    def call_jitted(self, run: Callable[[], Any]) -> Any:
+        if self.is_in_jit or self.tracer.open or private.in_functorch():
             return run()
-        self.jitted, first_step = True, len(self.steps)
-        start, heard, events = len(self.nodes), len(self.log.collectives), len(self.memory)
+        self.is_in_jit, start = True, len(self.tracer.nodes)
         try:
             out = run()
         finally:
-            self.jitted = False
-        program = self._program(trees.tensors(out), first_step, self.nodes[start:], self.memory[events:])
-        self.log.collectives[heard:] = program.collectives
-        self.heard = len(self.log.collectives)
-        by_entry = {id(entry): op for step, op in self.ops.items() if step >= first_step for entry in op.collectives}
-        for op in by_entry.values():
-            op.collectives = []
-        for node in program.nodes:
-            if isinstance(node.target, Exchange) and (
-                owner := by_entry.get(id(node.target.first or node.target.entry))
-            ):
-                owner.collectives.append(node.target.entry)
+            self.is_in_jit = False
+        graph = self.tracer.graph(made := trees.tensors(out), start)
+        if any(x.requires_grad for x in made):  # what is still held is saved for backward
+            freed = {kernel.args[0] for kernel in _frees(graph)}
+            symbols = (symbol for node in graph.nodes if node.kind is Kind.OP for symbol in node.results)
+            held = [symbol for symbol in symbols if any(var.storage not in freed for var in symbol.shards)]
+            graph = Graph(graph.inputs, graph.nodes, [*graph.outputs, *held])
+        self.jitted[start] = graph
         return out
 
-    def _program(self, made: list[torch.Tensor], first_step: int, nodes: list[Node], events: list[Event]) -> Program:
-        """The program of `nodes`. Its use of memory takes the place of `events`, the last ones."""
-        born = {storage for storage, change in events if change > 0 and not storage.external}
-        inputs = list(dict.fromkeys(var for node in nodes for var in node.reads if var.storage not in born))
-        outputs = {var.storage: var for var in map(self.var, shards_of(made))}
-        if any(x.requires_grad for x in made):  # what is still held is saved for backward
-            held = born - {storage for storage, change in events if change < 0}
-            outputs = {var.storage: var for node in nodes for var in node.outs if var.storage in held} | outputs
-        wanted = self.places([*made, *(x for x, _ in self.captured.values())]) + self.given
-        wanted += [place for step in self.steps[:first_step] for place in step.writes]
-        program = executors.for_replay(
-            executors.optimise(Program(inputs, nodes, list(outputs.values())), self.steps, wanted)
-        )
-        copies: dict[Storage, Storage] = {}
-        replayed = [(copies.setdefault(s, dataclasses.replace(s)), change) for s, change in _lifetimes(program)]
-        handed = [(copies[s], -1) for s in {var.storage for var in program.outputs} & copies.keys()]
-        kept = [event for event in events if event[0] not in born] + [(s, 1) for s in born & outputs.keys()]
-        self.memory[len(self.memory) - len(events) :] = replayed + handed + kept
-        for storage in born - outputs.keys():
-            storage.nbytes = 0  # a release that is still to come has been counted
-        return program
+    def as_run(self) -> tuple[list[Node], Program]:
+        """The nodes and kernels that would run: as traced, but for jitted calls, which go through jit's own passes."""
+        traced, position = self.tracer.nodes, 0
+        nodes, kernels = list[Node](), list[Kernel]()
+        for start, graph in [*self.jitted.items(), (len(traced), Graph((), (), ()))]:
+            optimised, position, eager = passes.optimise(graph), start + len(graph.nodes), traced[position:start]
+            nodes += [*eager, *optimised.nodes]
+            kernels += [*(kernel for node in eager for kernel in node.kernels), *_replayed(optimised), *_frees(graph)]
+        return nodes, Program(self.tracer.stand_ins.external, kernels, [])
 
 
-def _lifetimes(program: Program) -> Iterator[Event]:
-    """A replay frees each value at its last use."""
-    last = {var.storage: node for node in program.nodes for var in node.outs + node.reads}
-    held = {var.storage for var in program.inputs}
-    buffers: dict[Any, Storage] = {}
-    lasting = held | {var.storage for var in program.outputs}
-    for node in program.nodes:
-        for storage in {var.storage for var in node.outs} - held:
-            held.add(storage)
-            yield storage, 1
-        if isinstance(node.target, Exchange):
-            buffers[node.out] = Storage(sum(map(buffer_bytes, node.target.hops)))
-            yield buffers[node.out], 1
-        elif node.reads and node.reads[0] in buffers:  # the wait for it
-            yield buffers.pop(node.reads[0]), -1
-        for storage in {var.storage for var in node.outs + node.reads} - lasting:
-            if last[storage] is node:
-                yield storage, -1
+def _frees(graph: Graph) -> list[Kernel]:
+    return [kernel for node in graph.nodes for kernel in node.kernels if kernel.target is free]
 
 
-def _peak(memory: list[Event], meshes: Sequence[Mesh]) -> int:
-    peaks = []
-    for rank in meshes[0].local_coords[:_MOST_RANKS] if meshes else [{}]:
-        mine = [(storage, change) for storage, change in memory if storage.ranks.items() <= rank.items()]
-        now = peak = sum(storage.nbytes for storage, _ in mine if storage.external)
-        for storage, change in mine:
-            now += 0 if storage.external else change * storage.nbytes
-            peak = max(peak, now)
-        peaks.append(peak)
-    return max(peaks)
+def _replayed(graph: Graph) -> list[Kernel]:
+    """A replay's results may lie in other memory than was traced, so it ends by trading the one for the other."""
+    traced = lowering.lower(graph)
+    program = memory.with_frees(lowering.for_replay(lowering.simplified(traced)))
+    own = {var.storage for var in program.outputs} - {var.storage for var in program.inputs}
+    return [*program.kernels, *(Kernel(free, (storage,)) for storage in own), Kernel(None, (), out=traced.outputs)]
+
+
+def _layouts(symbols: Any) -> tuple[Layout, ...]:
+    return tuple(symbol.layout.fetched for symbol in symbols if symbol.layout)
+
+
+def _explanation(policy: Explaining) -> Explanation:
+    nodes, program = policy.as_run()
+    by_op: dict[int, list[Collective]] = {}
+    for node in nodes:
+        if node.collective:
+            by_op.setdefault(node.number, []).append(node.collective)
+    ops = [
+        Op(str(n.op), n.line, bool(n.phase % 2), _layouts(n.operands), _layouts(n.results), by_op.get(n.number, []))
+        for n in policy.tracer.nodes
+        if n.sharded and (n.kind is Kind.OP or (n.kind is Kind.REQUEST and n.results))
+    ]
+    ranks = (*ops[0].in_layouts, *ops[0].out_layouts)[0].mesh.local_coords[:_MOST_RANKS] if ops else [{}]
+    collectives = [node.collective for node in nodes if node.collective]
+    return Explanation(collectives, policy.tracer.log.fallbacks, ops, memory.peak_bytes(program, ranks), policy.guessed)
 
 
 @contextlib.contextmanager
-def _restoring_gradients(tracer: Explainer) -> Iterator[None]:
+def _restoring_gradients(stand_ins: StandIns) -> Iterator[None]:
     try:
         yield
     finally:
-        for x, grad in tracer.grads:
-            x.grad = None if grad is None or tracer.owns(grad) else grad
+        for x, grad in stand_ins.grads:
+            x.grad = None if grad is None or stand_ins.owns(grad) else grad
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -196,28 +148,21 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     Print the result, or show it in a notebook.
     """
-    tracer = Explainer()
-
-    def stand_in(x: torch.Tensor) -> torch.Tensor:
-        inner = unwrap(x)[0]
-        new = wrap(tracer.twin(inner._value)) if isinstance(inner, ShardedTensor) else tracer.fake(inner)
-        return new.requires_grad_(x.requires_grad)
-
+    policy = Explaining()
+    stand_ins = policy.tracer.stand_ins
     given = [leaf if isinstance(leaf, Layout) else layout_or_none(leaf) for leaf in trees.leaves((args, kwargs))]
-    mesh = next((layout.mesh for layout in given if layout), getattr(fn, "mesh", None))
-    tracer.device = mesh.device if isinstance(mesh, Mesh) else tracer.device
-    twins = {id(x): stand_in(x) for x in trees.tensors((args, kwargs))}
-    inputs = tracer.stand_ins(trees.map_tensors(lambda x: twins[id(x)], (args, kwargs)))
-    tracer.given = tracer.places(trees.tensors(inputs))
+    if isinstance(mesh := next((layout.mesh for layout in given if layout), getattr(fn, "mesh", None)), Mesh):
+        policy.meta.device = mesh.device
+    new = {id(x): stand_ins.of(unwrap(x)[0]).requires_grad_(x.requires_grad) for x in trees.tensors((args, kwargs))}
+    args, kwargs = policy.with_blanks(trees.map_tensors(lambda x: new[id(x)], (args, kwargs)))
+    for x in trees.tensors((args, kwargs)):
+        policy.tracer.symbol(x)  # which notes the ranks that hold each shard, even if no op uses it
     with (
-        _restoring_gradients(tracer),
+        _restoring_gradients(stand_ins),
         patches.no_recompute_check(),
-        no_cast_cache(),
-        tracer.active(),
-        tracer.optimizers.watching(),
-        state.set(allowed=None),
+        private.no_cast_cache(),
+        policy.tracing(),
+        policy.optimizers.watching(),
     ):
-        out = fn(*inputs[0], **inputs[1])
-    peak = _peak(list(tracer.memory), list(tracer.meshes))
-    del out
-    return Explanation(tracer.log.collectives, tracer.log.fallbacks, list(tracer.ops.values()), peak, tracer.guessed)
+        fn(*args, **kwargs)
+    return _explanation(policy)

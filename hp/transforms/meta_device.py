@@ -12,6 +12,7 @@ from hp import trees
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.graph.program import mapped
+from hp.graph.tracer import Tracer
 from hp.ops.meta import Operand
 from hp.ops.schema import results
 from hp.runtime.tensor import ShardedTensor, wrap
@@ -21,9 +22,9 @@ from hp.runtime.value import Value
 class OnMeshDevice(TorchFunctionMode):
     """Moves each meta tensor when torch first sees it, and moves them back at the end."""
 
-    def __init__(self, tracer: Any) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self.tracer = tracer
+        self.tracer, self.device = tracer, torch.device("cpu")
         self.moved: list[tuple[ShardedTensor, ShardedTensor]] = []  # each tensor, and what it was
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by id: a plain tensor, and its stand-in
 
@@ -32,7 +33,7 @@ class OnMeshDevice(TorchFunctionMode):
         # Where the tracer is not among the modes, the call is its own, and a meta tensor is part of a fake one.
         if self.tracer in private.dispatch_modes() and any(map(_is_meta, results([args, *kwargs.values()]))):
             args, kwargs = mapped(self.on_device, (args, kwargs), torch.Tensor)
-        if self.tracer.device.type == "cuda" and not torch.cuda.is_available():
+        if self.device.type == "cuda" and not torch.cuda.is_available():
             _refuse_autograd_without_a_gpu(func, [args, *kwargs.values()])
         if func is torch.Tensor.backward:
             return args[0].backward(*args[1:], **kwargs)  # a sharded tensor's own keeps the overrides on
@@ -54,16 +55,16 @@ class OnMeshDevice(TorchFunctionMode):
     def _relabelled(self, x: ShardedTensor) -> ShardedTensor:
         """A sharded tensor has no memory of its own, so its device can change in place."""
         value = x._value
-        self.tracer.device = value.layout.mesh.device
+        self.device = value.layout.mesh.device
         self.moved.append((x, _labelled(value, x.device)))
-        private.set_data(x, _labelled(value, self.tracer.device))
+        private.set_data(x, _labelled(value, self.device))
         if x.is_leaf and x.grad is not None:
             self.on_device(x.grad)
         return x
 
     def _stand_in(self, x: torch.Tensor) -> torch.Tensor:
         if id(x) not in self.stand_ins:
-            self.stand_ins[id(x)] = x, self.tracer.fake(x).requires_grad_(x.requires_grad)
+            self.stand_ins[id(x)] = x, self.tracer.stand_ins.of(x)
         return self.stand_ins[id(x)][1]
 
 
@@ -90,6 +91,4 @@ def _is_meta(x: Any) -> bool:
 
 def _labelled(value: Value, device: torch.device) -> ShardedTensor:
     """A tensor with the shape, strides and dtype of `value`, on `device`."""
-    label = Value(Operand(value.layout, value.operand.stride, device), ())
-    label.offset = value.offset
-    return wrap(label)
+    return wrap(Value(Operand(value.layout, value.operand.stride, device), (), value.offset))

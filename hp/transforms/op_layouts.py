@@ -1,5 +1,6 @@
 """`hp.ops.<name>`: each op as a pure function of layouts. It is `infer` of the op, so it agrees with eager."""
 
+import collections
 import dataclasses
 import inspect
 import numbers
@@ -15,7 +16,6 @@ from hp.errors import ShardingError
 from hp.layout import Layout
 from hp.ops.factors import Plan, key_dims
 from hp.ops.schema import Schema, is_dispatched, overloads, results, schema_of
-from hp.runtime import value as values
 from hp.runtime.adapters.one_hot import one_hot
 from hp.runtime.context import state
 from hp.runtime.tensor import OVERRIDES, ShardedTensor
@@ -152,12 +152,14 @@ class PureRule:
             call = self._in_python
 
         def run(tensors: Any, static: Any) -> Any:
-            operands = [x._value if isinstance(x, ShardedTensor) else None for x in tensors]
+            tracer: Any = state.tracer
+            operands = [tracer.symbol(x) if isinstance(x, ShardedTensor) else None for x in tensors]
             with state.set(inside=True):
-                out = call(tensors, static)
-                for x in trees.tensors(out):
-                    values.refresh(state.tracer.value_of(x)) if isinstance(x, ShardedTensor) else None
-            ins[:] = [value and state.tracer.moved.get(value, value.layout).fetched for value in operands]
+                for x in trees.tensors(out := call(tensors, static)):
+                    if isinstance(x, ShardedTensor):
+                        tracer.refresh(x)
+            moved = collections.ChainMap(*(node.moved for node in tracer.nodes))
+            ins[:] = [symbol and moved.get(symbol, symbol).layout.fetched for symbol in operands]
             return out
 
         outs = infer(run, tuple(layouts), static)

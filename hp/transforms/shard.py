@@ -15,9 +15,10 @@ from hp.runtime import record
 from hp.runtime.adapters import functions
 from hp.runtime.agreement import agree
 from hp.runtime.context import state
-from hp.runtime.place import check_mesh, place, plain_tensors
+from hp.runtime.place import check_arguments_agree, check_mesh, place
 from hp.runtime.reshard import Request, keep_gradient_layout, move
 from hp.runtime.tensor import layout_or_none, unwrap
+from hp.runtime.value import View
 
 
 def check_specs(mesh: Mesh, specs: Any, path: str) -> None:
@@ -45,8 +46,8 @@ def first_call_check(mesh: Mesh) -> Callable[[Any, Any], None]:
 
     def check(args: Any, kwargs: Any) -> None:
         nonlocal done
-        if mesh.backend == "distributed" and not state.tracer and (not done or agree.always()):
-            agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
+        if not state.tracer and (not done or agree.always()):
+            check_arguments_agree(mesh, args, kwargs)
             done = True
 
     return check
@@ -140,12 +141,7 @@ def _settled(out: Any, given: Any) -> Any:
         layout = layout_or_none(x)
         if layout and layout is not (target := layout.fetched if layout.dims else layout.reduced):
             others = [other for other in distinct.values() if other is not x] + trees.tensors(given)
-            root, is_view = _root(x), unwrap(x)[0]._value.root is not None  # type: ignore[attr-defined]
-            aliased = is_view or any(_root(other) is root for other in others)
+            value, *theirs = (getattr(unwrap(y)[0], "_value", None) for y in (x, *others))
+            aliased = isinstance(value, View) or any(other and other.memory is value.memory for other in theirs)  # type: ignore[union-attr]
             moved[key] = move(x, target, Request("hp.shard", linked=aliased))
     return trees.map_tensors(lambda x: moved.get(id(x), x), out)
-
-
-def _root(x: torch.Tensor) -> Any:
-    value = getattr(unwrap(x)[0], "_value", None)
-    return value and (value.root or value)

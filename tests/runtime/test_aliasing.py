@@ -8,7 +8,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import hp
 from hp import P
-from hp.runtime.value import overlaps
 from hp.testing import layouts
 from hp.testing.laws import placed
 from tests.helpers import assert_equal, line, put, traffic
@@ -71,7 +70,7 @@ class Program(RuleBasedStateMachine):
     @rule(which=numbers, name=st.sampled_from(list(WRITES)), n=numbers, data=st.data())
     def write(self, which, name, n, data):
         plain, sharded = self.pairs[which % len(self.pairs)]
-        if overlaps(sharded._value.operand):  # torch leaves the result of such a write undefined
+        if sharded._value.operand.overlaps:  # torch leaves the result of such a write undefined
             return
         value = (torch.arange(float(plain.numel())) % 5).view(plain.shape)
         try:

@@ -87,7 +87,7 @@ def test_a_tensor_handed_back_and_forth_frees_old_copies_and_stays_an_alias(view
     state, copies = first, []
     for _ in range(60):
         state = (by_rows if hp.layout_of(state).spec != P("x") else by_columns)(state)
-        copies.append(weakref.ref(state._value.root or state._value))
+        copies.append(weakref.ref(state._value.memory))
     gc.collect()
     assert sum(copy() is not None for copy in copies) <= 4
     first[0, 1] = 2

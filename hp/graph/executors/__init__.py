@@ -1,22 +1,11 @@
-"""Passes from a traced program to a callable."""
+"""The ways to run a program: as straight-line Python, by Inductor, or as a CUDA graph."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from hp.graph.executors import codegen, cuda_graph, host, inductor
-from hp.graph.lowering import fuse, overlap, simplify
-from hp.graph.program import Program, Step
-
-
-def optimise(program: Program, steps: Sequence[Step], wanted: Collection[Any]) -> Program:
-    """The same results, writes and draws, with less work. Every rank keeps the same collectives in the same order."""
-    program = overlap.bucket(simplify.prune(program, simplify.live_steps(steps, wanted)), steps)
-    return simplify.prune(simplify.fold(program), None)
-
-
-def for_replay(program: Program) -> Program:
-    """What Inductor would do its own way: fuse kernels, reuse memory, and overlap."""
-    return overlap.await_late(fuse.reuse_memory(simplify.prune(fuse.fuse(program), None)))
+from hp.graph.lowering import for_replay
+from hp.graph.program import Program
 
 
 def _function(program: Program, compile: bool) -> Callable[..., Any]:
@@ -26,7 +15,7 @@ def _function(program: Program, compile: bool) -> Callable[..., Any]:
 
 
 def uses_cuda(program: Program) -> bool:
-    return any(var.device.type == "cuda" for node in program.nodes for var in node.reads + node.outs)
+    return any(var.device.type == "cuda" for kernel in program.kernels for var in kernel.reads + kernel.outs)
 
 
 def graph_obstacle(program: Program) -> str | None:

@@ -9,7 +9,7 @@ import torch
 
 from hp.compat.private import Op
 from hp.graph.lowering.simplify import RESHAPES
-from hp.graph.program import Exchange, Node, Program, Var
+from hp.graph.program import Exchange, Kernel, Program, Var
 from hp.runtime.agreement import agree
 from hp.runtime.backends import backend_of
 from hp.runtime.runners.bindings import quickest
@@ -22,8 +22,7 @@ def starter(exchange: Exchange) -> Callable[..., Any]:
     label = f"{entry.op} ({entry.where})"
 
     def start(shards: Any) -> Any:
-        if mesh.backend == "distributed" and agree.always():
-            agree.on_collective(mesh, "; ".join(agree.describe(hop, entry.op) for hop in exchange.hops))
+        agree.on_collective(exchange.hops, entry.op)
         return backend_of(mesh).start_all(exchange.hops, shards, exchange.spare, label)
 
     return start
@@ -33,7 +32,7 @@ class _Writer:
     def __init__(self, program: Program) -> None:
         self.names = {
             var: f"v{i}"
-            for i, var in enumerate(dict.fromkeys(itertools.chain(program.inputs, *(n.outs for n in program.nodes))))
+            for i, var in enumerate(dict.fromkeys(itertools.chain(program.inputs, *(n.outs for n in program.kernels))))
         }
         self.constants: dict[str, Any] = {}
 
@@ -45,7 +44,7 @@ class _Writer:
         return "None" if item is None else self.constant(item)
 
     def targets(self, out: Any) -> str:
-        """What a node's results are assigned to. Those that are no tensors, such as sizes, are known already."""
+        """What a kernel's results are assigned to. Those that are no tensors, such as sizes, are known already."""
         if isinstance(out, list | tuple):
             return "[" + ", ".join(map(self.targets, out)) + "]"
         return self.names[out] if isinstance(out, Var) else "_"
@@ -57,34 +56,33 @@ class _Writer:
         self.constants[name := f"c{len(self.constants)}"] = item
         return name
 
-    def line(self, node: Node, function: str) -> str:
-        arguments = [self.text(arg) for arg in node.args] + [
-            f"{name}={self.text(item)}" for name, item in node.kwargs.items()
+    def line(self, kernel: Kernel, function: str) -> str:
+        arguments = [self.text(arg) for arg in kernel.args] + [
+            f"{name}={self.text(item)}" for name, item in kernel.kwargs.items()
         ]
-        return f"{self.targets(node.out)} = " * bool(node.outs) + f"{function}({', '.join(arguments)})"
+        return f"{self.targets(kernel.out)} = " * bool(kernel.outs) + f"{function}({', '.join(arguments)})"
 
 
 def build(program: Program) -> Callable[..., Any]:
     writer = _Writer(program)
-    last = {var: node for node in program.nodes for var in node.outs + node.reads}
-    exact = {storage for node in program.nodes if not node.recycles for storage in node.writes} | {
+    exact = {storage for kernel in program.kernels if not kernel.recycles for storage in kernel.writes} | {
         var.storage for var in program.inputs
     }
     lines = ["def program(inputs):", f"    {writer.text(program.inputs)} = inputs", "    del inputs"]
     kept = set(program.outputs)
-    for node in program.nodes:
-        if isinstance(node.target, Exchange):
-            function = starter(node.target)
-        elif node.target in RESHAPES and (
-            node.args[0].storage not in exact or node.target is aten._unsafe_view.default
+    for kernel, last_used in program.last_uses().items():
+        if isinstance(kernel.target, Exchange):
+            function = starter(kernel.target)
+        elif kernel.target in RESHAPES and (
+            kernel.args[0].storage not in exact or kernel.target is aten._unsafe_view.default
         ):
             function = torch.reshape  # a real kernel may give other strides than its fake one did
         else:
-            function = quickest(node.target, node.args, node.kwargs) if isinstance(node.target, Op) else node.target
-        lines.append("    " + writer.line(node, writer.constant(function)))
-        if dead := [
-            writer.names[var] for var in dict.fromkeys(node.reads + node.outs) if last[var] is node and var not in kept
-        ]:
+            function = (
+                quickest(kernel.target, kernel.args, kernel.kwargs) if isinstance(kernel.target, Op) else kernel.target
+            )
+        lines.append("    " + writer.line(kernel, writer.constant(function)))
+        if dead := [writer.names[var] for var in last_used if var not in kept]:
             lines.append(f"    del {', '.join(dead)}")
     lines.append(f"    return {writer.text(program.outputs)}")
     exec(compile("\n".join(lines), "<hp program>", "exec"), writer.constants)
@@ -93,26 +91,22 @@ def build(program: Program) -> Callable[..., Any]:
 
 class _Reader(_Writer):
     def constant(self, item: Any) -> str:
-        return f"<constant {_type(item)}>" if isinstance(item, torch.Tensor) else repr(item)
-
-
-def _type(var: Any) -> str:
-    return f"{str(var.dtype).removeprefix('torch.')}{list(var.shape)}"
+        return f"<constant {item.dtype}{list(item.shape)}>" if isinstance(item, torch.Tensor) else repr(item)
 
 
 def listing(program: Program, title: str) -> str:
     writer = _Reader(program)
-    lines = [f"def {title}(", *(f"    {writer.names[var]}: {_type(var)}," for var in program.inputs), "):"]
-    for node in program.nodes:
+    lines = [f"def {title}(", *(f"    {writer.names[var]}: {var}," for var in program.inputs), "):"]
+    for kernel in program.kernels:
         name, remark = (
-            str(node.target) if isinstance(node.target, Op) else getattr(node.target, "__name__", ""),
-            ", ".join(map(_type, node.outs)),
+            str(kernel.target) if isinstance(kernel.target, Op) else getattr(kernel.target, "__name__", ""),
+            ", ".join(map(repr, kernel.outs)),
         )
-        if isinstance(node.target, Exchange):
-            entry = node.target.entry
+        if isinstance(kernel.target, Exchange):
+            entry = kernel.target.entry
             name, remark = (
                 f"{entry.kind}{list(entry.axes)}",
                 f"{entry.nbytes:,} B for {entry.op} at {os.path.basename(entry.where)}",
             )
-        lines.append(f"    {writer.line(node, name)}" + f"  # {remark}" * bool(remark))
+        lines.append(f"    {writer.line(kernel, name)}" + f"  # {remark}" * bool(remark))
     return "\n".join([*lines, f"    return {writer.text(program.outputs)}"])

@@ -19,8 +19,8 @@ from hp.compat import patches
 from hp.compat.private import Op
 from hp.graph.executors.capture import Capture, LostMemory, is_lent, span
 from hp.graph.executors.host import is_on_host, tensors_of
-from hp.graph.program import Exchange, Node, Program
-from hp.ops.schema import schema_of
+from hp.graph.program import Exchange, Kernel, Program
+from hp.ops.schema import INDEX_PUTS, schema_of
 from hp.runtime.agreement import agree
 from hp.runtime.backends import distributed
 
@@ -36,28 +36,28 @@ _WAITING = (
 _NOT_WAITING = ("linalg_vector_norm", "linalg_cross")
 
 
-def _waits_for_the_gpu(node: Node) -> bool:
-    name = schema_of(node.target).name
-    if "index_put" in name:  # it first counts the mask's elements
-        return any(index and index.dtype in (torch.bool, torch.uint8) for index in node.args[1])
+def _waits_for_the_gpu(kernel: Kernel) -> bool:
+    name = schema_of(kernel.target).name
+    if name in INDEX_PUTS:  # it first counts the mask's elements
+        return any(index and index.dtype in (torch.bool, torch.uint8) for index in kernel.args[1])
     return any(part in name for part in _WAITING) and name not in _NOT_WAITING
 
 
-def _obstacle_in(node: Node, device: torch.device) -> str | None:
-    if isinstance(node.target, Exchange):
-        mesh = node.target.hops[0].source.mesh
-        if mesh.backend == "distributed" and distributed.backend(mesh).library(node.reads[0].device) == "gloo":
+def _obstacle_in(kernel: Kernel, device: torch.device) -> str | None:
+    if isinstance(kernel.target, Exchange):
+        mesh = kernel.target.hops[0].source.mesh
+        if mesh.backend == "distributed" and distributed.backend(mesh).library(kernel.reads[0].device) == "gloo":
             return "its collectives run on gloo"
         if mesh.backend == "distributed" and agree.always():
             return "HP_CHECK is set"
-    elif not isinstance(node.target, Op) or torch.Tag.cudagraph_unsafe in node.target.tags:
-        return f"{getattr(node.target, '__name__', node.target)} needs the host at each call"
-    elif node.target.namespace not in ("aten", "prims"):
-        return f"the custom op {node.target} may do anything on the host"
-    elif _waits_for_the_gpu(node):
-        return f"{node.target} waits for the GPU"
-    if stray := next((x for x in tensors_of(node) if x.device != device), None):
-        return f"{getattr(node.target, '__name__', 'a collective')} uses a tensor on {stray.device}"
+    elif not isinstance(kernel.target, Op) or torch.Tag.cudagraph_unsafe in kernel.target.tags:
+        return f"{getattr(kernel.target, '__name__', kernel.target)} needs the host at each call"
+    elif kernel.target.namespace not in ("aten", "prims"):
+        return f"the custom op {kernel.target} may do anything on the host"
+    elif _waits_for_the_gpu(kernel):
+        return f"{kernel.target} waits for the GPU"
+    if stray := next((x for x in tensors_of(kernel) if x.device != device), None):
+        return f"{getattr(kernel.target, '__name__', 'a collective')} uses a tensor on {stray.device}"
     return None
 
 
@@ -68,7 +68,7 @@ def obstacle(program: Program) -> str | None:
     if any(var.signed for var in program.outputs):
         return "it returns a lazy conjugate or negation"
     device = next(var.device for var in program.inputs if not is_on_host(var))
-    return next(filter(None, (_obstacle_in(node, device) for node in program.nodes)), None)
+    return next(filter(None, (_obstacle_in(kernel, device) for kernel in program.kernels)), None)
 
 
 def _staying(inputs: list[torch.Tensor], before: list[tuple[Any, int]]) -> dict[int, int]:
@@ -93,9 +93,7 @@ class CudaGraph:
 
     def __init__(self, run: Callable[..., Any], program: Program, first_saved: int, can_capture: bool) -> None:
         self.run, self.first_saved, self.can_capture = run, first_saved, can_capture
-        storages = program.written
-        self.written = {i for i, var in enumerate(program.inputs) if var.storage in storages}
-        hops = [node.target.hops[0] for node in program.nodes if isinstance(node.target, Exchange)]
+        self.written, hops = set(program.written_inputs()), [exchange.hops[0] for exchange in program.exchanges]
         self.shared = [hop for hop in hops if distributed.uses_nccl(hop.source.mesh)]
         self.groups: list[Any] = []  # of NCCL's, that the graph uses. The widest is first
         self.capture: Capture | None = None

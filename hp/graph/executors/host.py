@@ -3,7 +3,6 @@
 It is small things, which never wait for the GPU: a constant, the key of a sharded draw, a learning rate.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 
 from hp.compat.private import Op
 from hp.graph.lowering.simplify import prune
-from hp.graph.program import Node, Program, Storage, Var, mapped
+from hp.graph.program import Kernel, Program, Storage, Var, mapped
 from hp.ops.schema import schema_of
 
 aten = torch.ops.aten
@@ -33,43 +32,35 @@ def is_on_host(item: Var | torch.Tensor) -> bool:
     return item.device.type == "cpu"
 
 
-def tensors_of(node: Node) -> list[Any]:
+def tensors_of(kernel: Kernel) -> list[Any]:
     """Its variables and constants."""
     constants: list[torch.Tensor] = []
-    mapped(constants.append, (node.args, node.kwargs), torch.Tensor)
-    return [*node.reads, *constants, *node.outs]
-
-
-def _twin(var: Var, device: torch.device) -> Var:
-    return dataclasses.replace(var, device=device, storage=Storage(var.storage.nbytes), offset=0)
-
-
-def _zero(var: Var, beside: Node) -> Node:
-    return Node(aten.zeros.default, ([],), {"dtype": var.dtype, "device": var.device}, var, beside.step)
+    mapped(constants.append, (kernel.args, kernel.kwargs), torch.Tensor)
+    return [*kernel.reads, *constants, *kernel.outs]
 
 
 def _without_idle_seeds(program: Program) -> Program:
     """Efficient attention hands its seed to its backward on the host. Without dropout, nobody reads it."""
-    nodes = []
-    for node in program.nodes:
-        if node.target in (_EFFICIENT, _EFFICIENT_BACKWARD):
-            if not schema_of(node.target).bind(node.args, node.kwargs)["dropout_p"]:
-                if node.target is _EFFICIENT:
-                    seeds, node = node.out[2:], node.replace(out=(*node.out[:2], None, None))
+    kernels = []
+    for kernel in program.kernels:
+        if kernel.target in (_EFFICIENT, _EFFICIENT_BACKWARD):
+            if not schema_of(kernel.target).bind(kernel.args, kernel.kwargs)["dropout_p"]:
+                if kernel.target is _EFFICIENT:
+                    seeds, kernel = kernel.out[2:], kernel.replace(out=(*kernel.out[:2], None, None))
                 else:
-                    seeds = [_twin(seed, node.args[0].device) for seed in node.args[7:9]]
-                    node = node.replace(args=(*node.args[:7], *seeds, *node.args[9:]))
-                nodes += [_zero(seed, node) for seed in seeds]
-        nodes.append(node)
-    return prune(Program(program.inputs, nodes, program.outputs), None)
+                    seeds = [seed.apart(device=kernel.args[0].device) for seed in kernel.args[7:9]]
+                    kernel = kernel.replace(args=(*kernel.args[:7], *seeds, *kernel.args[9:]))
+                kernels += [Kernel(aten.zeros.default, ([],), {"dtype": s.dtype, "device": s.device}, s) for s in seeds]
+        kernels.append(kernel)
+    return prune(Program(program.inputs, kernels, program.outputs))
 
 
-def _takes_uploads(node: Node) -> bool:
-    if not isinstance(node.target, Op) or any(map(is_on_host, node.outs)):
+def _takes_uploads(kernel: Kernel) -> bool:
+    if not isinstance(kernel.target, Op) or any(map(is_on_host, kernel.outs)):
         return False
-    if any(is_on_host(var) and var.storage in node.writes for var in node.reads):
+    if any(is_on_host(var) and var.storage in kernel.writes for var in kernel.reads):
         return False
-    return torch.Tag.pointwise in node.target.tags or schema_of(node.target).name.removesuffix("_") in _TAKE_EITHER
+    return torch.Tag.pointwise in kernel.target.tags or schema_of(kernel.target).name.removesuffix("_") in _TAKE_EITHER
 
 
 def split(program: Program) -> Parts:
@@ -77,34 +68,33 @@ def split(program: Program) -> Parts:
     program = _without_idle_seeds(program)
     early = {var.storage for var in program.inputs if is_on_host(var)}  # what the host has without the GPU's help
     callers = {var.storage for var in program.inputs}
-    host: list[Node] = []
-    device: list[Node] = []
+    host: list[Kernel] = []
+    device: list[Kernel] = []
     held_back: set[Storage] = set()  # host memory that the device part uses, so that the order must stay
-    for node in program.nodes:
+    for kernel in program.kernels:
         is_free = lambda var: var.storage in early and var.storage not in held_back
-        gpu = next((x.device for x in tensors_of(node) if not is_on_host(x)), None)
-        is_upload = node.target is aten._to_copy.default and is_free(node.args[0])
-        if isinstance(node.target, Op) and (is_upload or not gpu) and all(map(is_free, node.reads)):
-            if is_upload and node.args[0].storage not in callers:  # only the caller's memory may be pinned
-                node = node.replace(kwargs=node.kwargs | {"non_blocking": True})
-            host.append(node)
-            early.update(var.storage for var in node.outs if is_on_host(var))
+        gpu = next((x.device for x in tensors_of(kernel) if not is_on_host(x)), None)
+        is_upload = kernel.target is aten._to_copy.default and is_free(kernel.args[0])
+        if isinstance(kernel.target, Op) and (is_upload or not gpu) and all(map(is_free, kernel.reads)):
+            if is_upload and kernel.args[0].storage not in callers:  # only the caller's memory may be pinned
+                kernel = kernel.replace(kwargs=kernel.kwargs | {"non_blocking": True})
+            host.append(kernel)
+            early.update(var.storage for var in kernel.outs if is_on_host(var))
             continue
-        if gpu and _takes_uploads(node):
-            uploads = {var: _twin(var, gpu) for var in node.reads if is_free(var)}
-            for var, twin in uploads.items():
+        if gpu and _takes_uploads(kernel):
+            uploads = {var: var.apart(device=gpu) for var in kernel.reads if is_free(var)}
+            for var, upload in uploads.items():
                 options = {"device": gpu, "non_blocking": var.storage not in callers}
-                host.append(Node(aten._to_copy.default, (var,), options, twin, node.step))
-            args, kwargs = mapped(lambda var, uploads=uploads: uploads.get(var, var), (node.args, node.kwargs))  # type: ignore[misc]
-            node = node.replace(args=args, kwargs=kwargs)
-        held_back.update(var.storage for var in node.reads if is_on_host(var))
-        device.append(node)
+                host.append(Kernel(aten._to_copy.default, (var,), options, upload))
+            kernel = kernel.reading(uploads)
+        held_back.update(var.storage for var in kernel.reads if is_on_host(var))
+        device.append(kernel)
     return _parts(program, host, device)
 
 
-def _parts(program: Program, host: list[Node], device: list[Node]) -> Parts:
-    made = {var for node in device for var in node.outs}
-    handed = list(dict.fromkeys(var for node in device for var in node.reads if var not in made))
+def _parts(program: Program, host: list[Kernel], device: list[Kernel]) -> Parts:
+    made = {var for kernel in device for var in kernel.outs}
+    handed = list(dict.fromkeys(var for kernel in device for var in kernel.reads if var not in made))
     positions = [k for k, var in enumerate(program.outputs) if var not in made]
     first = Program(program.inputs, host, handed + [program.outputs[k] for k in positions])
     return Parts(first, Program(handed, device, [var for var in program.outputs if var in made]), positions)

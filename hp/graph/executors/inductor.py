@@ -1,6 +1,5 @@
 """Hand a program to Inductor."""
 
-import itertools
 import operator
 import warnings
 from collections.abc import Callable
@@ -11,46 +10,23 @@ import torch
 from hp.compat import patches, private
 from hp.compat.private import Op
 from hp.graph.executors import aliases, opaque
-from hp.graph.executors.codegen import starter
 from hp.graph.lowering.overlap import must_take_turns
-from hp.graph.program import Exchange, Node, Program, Var, mapped, variables
+from hp.graph.program import Exchange, Kernel, Program, Var, mapped, variables
 from hp.runtime.agreement import agree
 from hp.runtime.backends import distributed
 
 aten = torch.ops.aten
 
-# A collective is an op that Inductor can't see into. Each takes a token from the one before, so that no rank's
-# compiler reorders them or drops one.
-_library = torch.library.Library("hp", "FRAGMENT")
-_library.define(
-    "exchange(Tensor[] shards, Tensor token, int number, str forms) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,)
-)
-_exchanges: dict[int, tuple[Node, Callable[..., Any]]] = {}
-_numbers = itertools.count()
 _INEXACT_VIEWS = (aten.unfold.default, aten.expand.default, aten.as_strided.default)
-
-
-def _exchange(shards: list[torch.Tensor], token: torch.Tensor, number: int, forms: str) -> list[torch.Tensor]:
-    node, start = _exchanges[number]
-    supply = iter(shards)
-    groups = start([[next(supply) for _ in group] for group in node.args[0]])()
-    packed = len(groups) > 1  # Inductor takes each result to own its memory
-    return [*(shard.clone() if packed else shard for group in groups for shard in group), token.new_empty(1)]
-
-
-_library.impl("exchange", _exchange, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake("hp::exchange", lib=_library)
-def _(shards: list[torch.Tensor], token: torch.Tensor, number: int, forms: str) -> list[torch.Tensor]:
-    return [*(shards[0].new_empty(var.shape) for var in _exchanges[number][0].outs), token.new_empty(1)]
 
 
 def accepts(program: Program) -> bool:
     """Inductor can't follow a generator being reseeded, nor every write. Before 2.13 it drops linalg's checks."""
-    if torch.__version__ < "2.13" and any(node.target is aten._linalg_check_errors.default for node in program.nodes):
+    if torch.__version__ < "2.13" and any(
+        kernel.target is aten._linalg_check_errors.default for kernel in program.kernels
+    ):
         return False
-    only_ops = all(isinstance(node.target, Op | Exchange) for node in program.nodes)
+    only_ops = all(isinstance(kernel.target, Op | Exchange) for kernel in program.kernels)
     return only_ops and bool(program.inputs) and _can_follow_writes(program)
 
 
@@ -61,20 +37,22 @@ def _can_follow_writes(program: Program) -> bool:
     What it rebuilds may have other strides, which `as_strided` would misread.
     """
     written = program.written
-    if any(node.target is aten.as_strided.default and node.reads[0].storage in written for node in program.nodes):
+    if any(
+        kernel.target is aten.as_strided.default and kernel.reads[0].storage in written for kernel in program.kernels
+    ):
         return False
     homes = [var.storage for var in program.inputs]
     inexact = {var for var in program.inputs if homes.count(var.storage) > 1 or 0 in var.form[1]}
-    for node in program.nodes:
-        if any(var in inexact and var.storage in node.writes for var in node.reads):
+    for kernel in program.kernels:
+        if any(var in inexact and var.storage in kernel.writes for var in kernel.reads):
             return False
-        if node.is_view and (node.args[0] in inexact or node.target in _INEXACT_VIEWS):
-            inexact.update(node.outs)
+        if kernel.is_view and (kernel.args[0] in inexact or kernel.target in _INEXACT_VIEWS):
+            inexact.update(kernel.outs)
     return True
 
 
-def _is_native_sum(node: Node) -> bool:
-    hops, device = node.target.hops, node.reads[0].device
+def _is_native_sum(kernel: Kernel) -> bool:
+    hops, device = kernel.target.hops, kernel.reads[0].device
     mesh = hops[0].source.mesh
     if mesh.backend != "distributed" or distributed.backend(mesh).is_private(device):
         return False
@@ -83,15 +61,15 @@ def _is_native_sum(node: Node) -> bool:
 
 def _only_sums(program: Program) -> bool:
     """Whether torch's own collectives will do for all. Inductor keeps those in order, and calls them without Python."""
-    nodes = [node for node in program.nodes if isinstance(node.target, Exchange)]
-    if any(must_take_turns(first, node) for first in nodes[:1] for node in nodes):
+    kernels = [kernel for kernel in program.kernels if isinstance(kernel.target, Exchange)]
+    if any(must_take_turns(first, kernel) for first in kernels[:1] for kernel in kernels):
         return False  # Inductor may start a sum before it has waited for the last
-    return not agree.always() and all(map(_is_native_sum, nodes))
+    return not agree.always() and all(map(_is_native_sum, kernels))
 
 
-def _native_sum(node: Node) -> Callable[..., Any]:
-    hop, ops = node.target.hops[0], torch.ops._c10d_functional
-    group = distributed.backend(hop.source.mesh).group(hop.axes, node.reads[0].device)
+def _native_sum(kernel: Kernel) -> Callable[..., Any]:
+    hop, ops = kernel.target.hops[0], torch.ops._c10d_functional
+    group = distributed.backend(hop.source.mesh).group(hop.axes, kernel.reads[0].device)
     name, count = group.group_name, group.size()
 
     def all_reduce(*shards: torch.Tensor) -> list[torch.Tensor]:
@@ -129,29 +107,21 @@ def _graph(program: Program) -> torch.fx.GraphModule:
             if any(variables(item)):
                 bind(item, graph.call_function(operator.getitem, (value, i)))
 
-    def in_turn(op: Op, node: Node, number: int, outs: list[Var]) -> list[Any]:
-        """Call one of hp's own ops, which passes the token on."""
-        nonlocal token
-        value = graph.call_function(op, ([names[var] for var in node.reads], token, number, opaque.forms(outs)))
-        *values, token = (graph.call_function(operator.getitem, (value, i)) for i in range(len(outs) + 1))
-        return values
-
     native, draws = _only_sums(program), []
-    for node in program.nodes:
-        if isinstance(node.target, Exchange) and native:
-            bind(node.outs, graph.call_function(_native_sum(node), tuple(names[var] for var in node.reads)))
-        elif isinstance(node.target, Exchange):
-            _exchanges[number := next(_numbers)] = node, starter(node.target)
-            names.update(zip(node.outs, in_turn(torch.ops.hp.exchange.default, node, number, node.outs)))
-        elif opaque.is_opaque(node):
-            values = in_turn(torch.ops.hp.as_it_is.default, node, opaque.number_of(node), opaque.made(node))
-            if node.writes:
-                values = [graph.call_function(aten.copy_.default, (names[node.args[0]], values[0]))]
-            names.update(zip(node.outs, values))
+    for kernel in program.kernels:
+        if isinstance(kernel.target, Exchange) and native:
+            bind(kernel.outs, graph.call_function(_native_sum(kernel), tuple(names[var] for var in kernel.reads)))
+        elif isinstance(kernel.target, Exchange) or opaque.is_opaque(kernel):
+            operands, count = [names[var] for var in kernel.reads], len(opaque.made(kernel))
+            value = graph.call_function(torch.ops.hp.as_it_is.default, (operands, token, *opaque.register(kernel)))
+            *values, token = (graph.call_function(operator.getitem, (value, i)) for i in range(count + 1))
+            if kernel.writes:
+                values = [graph.call_function(aten.copy_.default, (names[kernel.args[0]], values[0]))]
+            names.update(zip(kernel.outs, values))
         else:
-            args, kwargs = mapped(names.__getitem__, mapped(constant, (node.args, node.kwargs), torch.Tensor))
-            bind(node.out, value := graph.call_function(node.target, args, kwargs))
-            if torch.Tag.nondeterministic_seeded in node.target.tags:
+            args, kwargs = mapped(names.__getitem__, mapped(constant, (kernel.args, kernel.kwargs), torch.Tensor))
+            bind(kernel.out, value := graph.call_function(kernel.target, args, kwargs))
+            if torch.Tag.nondeterministic_seeded in kernel.target.tags:
                 draws.append(graph.call_function(_sample, (value,)))
     graph.output((*(names[var] for var in program.outputs), token, *draws))
     return torch.fx.GraphModule(root, graph)
@@ -170,10 +140,7 @@ def build(program: Program) -> Callable[..., Any] | None:
             warnings.warn(f"hp.jit replays a program without compiling it, as Inductor failed: {error}", stacklevel=1)
             return None
 
-    exchange = next((node.target for node in program.nodes if isinstance(node.target, Exchange)), None)
-    storages = program.written
-    written = [i for i, var in enumerate(program.inputs) if var.storage in storages]
-    share_as_traced = aliases.Sharing(program)
+    written, share_as_traced = program.written_inputs(), aliases.Sharing(program)
 
     def run(inputs: list[torch.Tensor]) -> Any:
         inputs = list(inputs)
@@ -182,8 +149,9 @@ def build(program: Program) -> Callable[..., Any] | None:
         try:
             return share_as_traced(inputs, list(compiled(*inputs)[: len(program.outputs)]))
         except RuntimeError as error:
-            if exchange is None or "gloo" not in str(error):
+            if not private.is_from_a_collective(error):
                 raise
+            exchange = program.exchanges[0]
             label = f"a compiled program, whose first is for {exchange.entry.op} ({exchange.entry.where})"
             raise distributed.backend(exchange.hops[0].source.mesh).gave_up("a collective", label, error) from None
 

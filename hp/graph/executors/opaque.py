@@ -1,53 +1,60 @@
-"""Nodes that Inductor must run as they are, by torch's own kernel and on the traced strides.
+"""Kernels that Inductor must run as they are, by torch's own kernel and on the traced strides.
 
-A draw fills its tensor in the order of memory, which Inductor would choose anew. And Inductor's form of a kernel may
-index an empty shard, as that of `nll_loss` does on a rank with no classes.
+So must hp's own collectives. A draw fills its tensor in the order of memory, which Inductor would choose anew. And
+Inductor's form of a kernel may index an empty shard, as that of `nll_loss` does on a rank with no classes.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hp.graph.program import Node, Var, mapped
+from hp.graph.executors.codegen import starter
+from hp.graph.program import Exchange, Kernel, Var, mapped
 from hp.ops.schema import results, schema_of
 
-# Each call takes a token from the one before, so that none is dropped or reordered.
+# Each call takes a token from the one before, so that no rank's compiler drops or reorders one.
 _library = torch.library.Library("hp", "FRAGMENT")
 _library.define(
     "as_it_is(Tensor[] operands, Tensor token, int number, str forms) -> Tensor[]",
-    tags=(torch.Tag.nondeterministic_seeded,),
+    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides),
 )
-_nodes: dict[int, Node] = {}
+_kernels: dict[int, tuple[Kernel, Callable[..., Any]]] = {}
 _numbers = itertools.count()
 
 
-def is_opaque(node: Node) -> bool:
-    schema = schema_of(node.target)
-    bound = schema.bind(node.args, node.kwargs)
-    if node.writes:  # only the first argument, as in `bernoulli_`
+def is_opaque(kernel: Kernel) -> bool:
+    schema = schema_of(kernel.target)
+    bound = schema.bind(kernel.args, kernel.kwargs)
+    if kernel.writes:  # only the first argument, as in `bernoulli_`
         return schema.draws(bound) and schema.name.endswith("_") and len(schema.written) == 1
-    if node.is_view or "dropout_p" in bound or not all(isinstance(out, Var) for out in results(node.out)):
+    if kernel.is_view or "dropout_p" in bound or not all(isinstance(out, Var) for out in results(kernel.out)):
         return False  # Inductor keeps attention's strides itself, and knows its odd results
     if schema.name == "cat" or schema.name.startswith("new_"):  # they never index an empty operand
         return False
     empty = lambda var: 0 in var.shape
-    return schema.draws(bound) or (any(map(empty, node.reads)) and not all(map(empty, node.outs)))
+    return schema.draws(bound) or (any(map(empty, kernel.reads)) and not all(map(empty, kernel.outs)))
 
 
-def made(node: Node) -> list[Var]:
+def made(kernel: Kernel) -> list[Var]:
     """What the op returns before its token. For a write, that is the new value of the destination."""
-    return [node.args[0]] if node.writes else node.outs
+    return [kernel.args[0]] if kernel.writes else kernel.outs
 
 
-def forms(outs: list[Var]) -> str:
-    """An argument that tells Inductor's cache what an op returns. A number means something else in each process."""
-    return str([(var.shape, var.stride, var.dtype, var.device) for var in outs])
+def register(kernel: Kernel) -> tuple[int, str]:
+    """The op's last two arguments. The second tells Inductor's cache what it returns: numbers differ by process."""
+    run = _waiting(starter(kernel.target)) if isinstance(kernel.target, Exchange) else kernel.target
+    _kernels[number := next(_numbers)] = kernel, run
+    return number, str([(var.shape, var.stride, var.dtype, var.device) for var in made(kernel)])
 
 
-def number_of(node: Node) -> int:
-    _nodes[number := next(_numbers)] = node
-    return number
+def _waiting(start: Callable[..., Any]) -> Callable[..., Any]:
+    def run(shards: Any) -> Any:
+        groups = start(shards)()  # those of a bucket share memory, but Inductor takes each result to own its
+        return groups if len(groups) == 1 else [[shard.clone() for shard in group] for group in groups]
+
+    return run
 
 
 def _as_traced(x: torch.Tensor, var: Var) -> torch.Tensor:
@@ -55,12 +62,12 @@ def _as_traced(x: torch.Tensor, var: Var) -> torch.Tensor:
 
 
 def _run(operands: list[torch.Tensor], token: torch.Tensor, number: int, forms: str) -> list[torch.Tensor]:
-    node = _nodes[number]
-    given = {var: _as_traced(x, var) for var, x in zip(node.reads, operands)}
-    if node.writes:
-        given[node.args[0]] = node.args[0].blank().copy_(operands[0])
-    args, kwargs = mapped(given.__getitem__, (node.args, node.kwargs))
-    return [*map(_as_traced, results(node.target(*args, **kwargs)), made(node)), token.new_empty(1)]
+    kernel, run = _kernels[number]
+    given = {var: _as_traced(x, var) for var, x in zip(kernel.reads, operands)}
+    if kernel.writes:
+        given[kernel.args[0]] = kernel.args[0].blank().copy_(operands[0])
+    args, kwargs = mapped(given.__getitem__, (kernel.args, kernel.kwargs))
+    return [*map(_as_traced, results(run(*args, **kwargs)), made(kernel)), token.new_empty(1)]
 
 
 _library.impl("as_it_is", _run, "CompositeExplicitAutograd")
@@ -68,4 +75,4 @@ _library.impl("as_it_is", _run, "CompositeExplicitAutograd")
 
 @torch.library.register_fake("hp::as_it_is", lib=_library)
 def _(operands: list[torch.Tensor], token: torch.Tensor, number: int, forms: str) -> Any:
-    return [*map(Var.blank, made(_nodes[number])), token.new_empty(1)]
+    return [*map(Var.blank, made(_kernels[number][0])), token.new_empty(1)]

@@ -12,10 +12,12 @@ import torch.distributed as dist
 
 from hp.errors import ShardingError
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of, state
 from hp.runtime.tensor import ShardedTensor
+from hp.runtime.value import Plain, count_write
 
+NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
 # These write to their first argument, the same on every rank. The value says whether they read it as well.
 _WRITERS = {
     "c10d::allreduce_": True,
@@ -50,7 +52,7 @@ def run(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
     if any(layout.is_manual for layout in layouts):
         _refuse(schema, bound, "inside hp.shard_map. Use hp.psum, hp.all_gather and their kin there.")
     if state.tracer:
-        state.tracer.cannot_replay("calls torch.distributed")
+        state.tracer.policy.cannot_replay("calls torch.distributed")
     with on_behalf_of(schema.op, layouts):
         if schema.op.name() in _WRITERS:
             return _write(schema, bound)
@@ -75,7 +77,7 @@ def _replaced(argument: Any, fn: Callable[[ShardedTensor], torch.Tensor]) -> Any
 
 
 def _whole(x: ShardedTensor) -> torch.Tensor:
-    return values.copy(x._value, x._value.layout.whole).shards[0].contiguous()
+    return aliasing.copy(x._value, x._value.layout.whole).shards[0].contiguous()
 
 
 def _blank(x: ShardedTensor) -> torch.Tensor:
@@ -95,10 +97,10 @@ def _write(schema: Schema, bound: Kwargs) -> Any:
     dist.Work.unbox(work).wait()
     for x, new in zip(results(bound[written]), results(plain[written])):
         if isinstance(x, ShardedTensor):
-            values.refresh(x._value)
-            values.write(x._value, values.Plain(new, x._value.layout.mesh))
+            aliasing.refresh(x._value)
+            aliasing.write(x._value, Plain(new, x._value.layout.mesh))
         else:
-            values.count_write(x)
+            count_write(x)
     return (bound[written], work) if isinstance(result, tuple) else work
 
 

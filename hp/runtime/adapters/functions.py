@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hp.compat import patches, private
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout
+from hp.ops.schema import results
 from hp.runtime import storage
 from hp.runtime.context import state
 from hp.runtime.reshard import Request, move
@@ -32,7 +33,7 @@ def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if state.tracer and x.ndim:  # `infer` made them up. These differ from its other guess in every piece's size.
             return [max(input.shape) * ((index + k) % 2) for k, index in enumerate(found)]
         if state.tracer:
-            raise state.tracer.needs_data("takes its number of pieces from a tensor")
+            raise state.tracer.policy.needs_data("takes its number of pieces from a tensor")
         return found
 
     names = {"tensor_indices_or_sections", "indices_or_sections"}
@@ -50,7 +51,7 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> None:
             parts[parts.index(...) : parts.index(...) + 1] = [slice(None)] * (x.ndim - len(parts) + 1)
         slices = [(d, p) for d, p in enumerate(parts[: x.ndim]) if type(p) is slice and len(layout.dims[d]) > 1]
         view = x[key]  # torch's own checks of the key
-        if (view._value.root or view._value).link and slices:  # type: ignore[attr-defined]
+        if view._value.memory.link and slices:  # type: ignore[attr-defined]
             grid, kept = list(parts), [d for d, _ in slices]
             span = [d for d in range(kept[0], kept[-1] + 1) if type(parts[d]) is slice]
             for k, d in enumerate(span):  # adjacent index tensors that broadcast to the slices' own shape
@@ -131,27 +132,21 @@ def sync_batch_norm(apply: Any, *args: Any) -> torch.Tensor:
 
 def _record_stream(x: ShardedTensor, stream: Any) -> None:
     """For all the memory that a read of `x` may touch. torch declares it a write, which would cause traffic."""
-    value, tracer = value_of(x), state.tracer
-    shards = list(_memory(value))
-    if not tracer:
-        return _record_each(stream, *shards)
-    emit = lambda: tracer.emit(
-        functools.partial(_record_each, stream), list(map(tracer.var, shards)), {}, None, pinned=True
-    )
-    tracer.step("aten.record_stream.default", emit, [x], pinned=True)
+    values = list(_read_with(value_of(x)))
+    if state.tracer:
+        return state.tracer.effect(_record_each, stream, *values)
+    _record_each(stream, *(value.shards for value in values))
 
 
-def _memory(value: Value) -> Iterator[torch.Tensor]:
-    """Its shards, its reduced copy's, and those of what it mirrors."""
-    yield from value.shards
-    if value.known:
-        yield from value.known[1].shards
-    if link := (value.root or value).link:
-        yield from _memory(link.base)
+def _read_with(value: Value) -> Iterator[Value]:
+    """Itself, its reduced copy, and what it mirrors."""
+    yield from filter(None, (value, value.known()))
+    if link := value.memory.link:
+        yield from _read_with(link.base)
 
 
-def _record_each(stream: Any, *shards: torch.Tensor) -> None:
-    for shard in shards:
+def _record_each(stream: Any, *values: Any) -> None:
+    for shard in results(values):
         shard.record_stream(stream)
 
 

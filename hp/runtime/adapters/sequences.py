@@ -26,7 +26,7 @@ _REQUEST = Request("a recurrent layer")
 
 def _plain(lengths: torch.Tensor) -> torch.Tensor:
     if state.tracer:
-        state.tracer.cannot_replay("uses a packed sequence, whose sizes depend on its lengths")
+        state.tracer.policy.cannot_replay("uses a packed sequence, whose sizes depend on its lengths")
     return gather(lengths).cpu()
 
 

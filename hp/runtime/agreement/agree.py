@@ -133,12 +133,8 @@ def on_gradient(mesh: Mesh) -> None:
         ledger().at_gradient()
 
 
-def describe(hop: Hop, op: Any) -> str:
-    return f"the {hop.kind} over {hop.axes} from {hop.source} to {hop.target}, for {op}"
-
-
-def on_collective(mesh: Mesh, description: str) -> None:
-    if _applies(mesh):
-        _compare(
-            mesh, {"the next collective": description}, "Every rank must run the same sharded ops in the same order."
-        )
+def on_collective(hops: Sequence[Hop], op: Any) -> None:
+    """With HP_CHECK=1, compare what each rank is about to start."""
+    if _applies(mesh := hops[0].source.mesh) and always():
+        told = "; ".join(f"the {h.kind} over {h.axes} from {h.source} to {h.target}, for {op}" for h in hops)
+        _compare(mesh, {"the next collective": told}, "Every rank must run the same sharded ops in the same order.")

@@ -29,7 +29,7 @@ def note_module(module: torch.nn.Module, args: Any = ()) -> None:
     tensors = itertools.chain(module.parameters(), module.buffers())
     held = [x._value for x in tensors if isinstance(x, ShardedTensor) and not x.is_meta]
     split, whole = ([v for v in held if bool(v.layout.axes) is wanted] for wanted in (True, False))
-    writes = lambda values: sum((value.root or value).writes for value in values)
+    writes = lambda values: sum(value.memory.writes for value in values)
     training = sum(inner.training for inner in module.modules())
     with private.no_modes(), private.below_autograd():
         samples = [agree.checksum(x.flatten()[:: x.numel() // _SAMPLED + 1]) for x in (v.shards[0] for v in whole)]

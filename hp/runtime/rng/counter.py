@@ -152,46 +152,45 @@ def _blocks(shape: tuple[int, ...]) -> Iterator[Callable[[Any], Any]]:
         yield lambda x, start=start: x.narrow(d, start, min(step, shape[d] - start)) if spans(x) else x  # type: ignore[misc]
 
 
-def _check_arguments(call: Any, bound: Kwargs) -> None:
+def _check_arguments(planned: Any, bound: Kwargs) -> None:
     """Let torch refuse what it would, by a draw of one element, or of one row, that leaves no trace."""
-    schema = call.schema
+    schema = planned.call.schema
     with private.no_modes(), drawing_aside(schema, bound) as changes:
         slots = schema.operands(bound)
-        for i, layout in zip(call.present, call.targets):
+        for i, layout in zip(planned.call.present, planned.targets):
             shape = layout.shape[-1:] if schema.name == "multinomial" else ()
             slots[i] = torch.ones(shape, dtype=layout.dtype, device="cpu")
         neutral = dict.fromkeys(bound.keys() & {"device", "memory_format"}) | changes
-        args, kwargs = schema.unbind(schema.with_operands(bound, slots) | neutral)
-        schema.op(*args, **kwargs)
-    call.checked = True
+        schema.call(bound, slots, neutral)
+    planned.checked = True
 
 
-def draw(call: Any, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list[Any]:
-    """Each lane's results. `call` is the op's `Planned`."""
-    schema = call.schema
+def draw(planned: Any, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list[Any]:
+    """Each lane's results. `planned` is the op's runner."""
+    schema = planned.call.schema
     bound = schema.bind(args, kwargs)
-    if not call.checked:
-        _check_arguments(call, bound)
+    if not planned.checked:
+        _check_arguments(planned, bound)
     generator = bound.get("generator")
     if generator is None:
         key = torch.randint(1 << 62, (), device="cpu")
     else:
         key = torch.randint(1 << 62, (), generator=generator, device=generator.device)
     key = key.to(shards[0][0].device, non_blocking=key.is_cpu)  # once, so that all the rest is the device's work
-    return [_on_lane(call, lane, key, bound, [s[i] for s, i in zip(shards, lane.slots)]) for lane in call.lanes]
+    return [_on_lane(planned, lane, key, bound, lane.shards(shards)) for lane in planned.lanes]
 
 
-def _on_lane(call: Any, lane: Any, key: torch.Tensor, bound: Kwargs, shards: list[torch.Tensor]) -> Any:
-    outs = shards[:1] if call.written else call.nothing(lane, shards[0])
+def _on_lane(planned: Any, lane: Any, key: torch.Tensor, bound: Kwargs, shards: list[torch.Tensor]) -> Any:
+    outs = shards[:1] if planned.call.written else planned.nothing(lane, shards[0])
     if lane.idle or not outs[0].numel():
         return outs
     counters = lambda layout: _counters(key, layout, lane.coords, outs[0].device)
-    if call.schema.name == "multinomial":
+    if planned.call.schema.name == "multinomial":
         return [_multinomial(lambda layout: Source(counters(layout), layout.dtype), lane, bound | {"self": shards[0]})]
-    fn, terms = _DRAWS[call.schema.name.removesuffix("_")], counters(lane.outs[0])
+    fn, terms = _DRAWS[planned.call.schema.name.removesuffix("_")], counters(lane.outs[0])
     for cut in _blocks(outs[0].shape):
         source = Source([cut(term) for term in terms], outs[0].dtype)
-        drawn = fn(source, call.schema.with_operands(bound, [cut(shard) for shard in shards]))
+        drawn = fn(source, planned.call.schema.with_operands(bound, [cut(shard) for shard in shards]))
         for out, block in zip(outs, drawn if isinstance(drawn, tuple) else [drawn]):
             cut(out).copy_(block)
     return outs

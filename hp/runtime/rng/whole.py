@@ -1,4 +1,4 @@
-"""Random numbers that ignore the layout."""
+"""The default way to draw: each rank draws what plain torch would, and keeps its part."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import torch
 
 from hp.layout import boxes
 from hp.ops.schema import Args, Kwargs, results
-from hp.runtime.rng import counter
 from hp.runtime.shards import Shards, put, take
 
 
@@ -18,29 +17,26 @@ def _put_strided(whole: torch.Tensor, box: boxes.Box, shard: torch.Tensor) -> No
     put(whole, box, shard)
 
 
-def draw(call: Any, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list[Any]:
-    """Each lane's results of a random op. `call` is its `Planned`."""
-    if call.targets[0].mesh.rng == "sharded":
-        return counter.draw(call, args, kwargs, shards)
+def draw(planned: Any, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list[Any]:
+    """Each lane's results of a random op. `planned` is its runner."""
     # Draw all that plain torch would, on operands of the whole shape in which other ranks' parts are ones.
     # They have plain torch's strides too, which decide the order of the draws and even the algorithm.
-    schema = call.schema
+    schema = planned.call.schema
     bound = schema.bind(args, kwargs)
     slots = schema.operands(bound)
-    busy = [lane for lane in call.lanes if not lane.idle]
-    for k, (i, layout) in enumerate(zip(call.present, call.targets)):
+    busy = [lane for lane in planned.lanes if not lane.idle]
+    for k, (i, layout) in enumerate(zip(planned.call.present, planned.targets)):
         slots[i] = shards[k][0].new_empty_strided(layout.shape, slots[i].stride())
-        if k not in call.written:
+        if k not in planned.call.written:
             slots[i].fill_(1)
             for lane in busy:
                 _put_strided(slots[i], boxes.box(layout, lane.coords), shards[k][lane.slots[k]])
-    whole_args, whole_kwargs = schema.unbind(schema.with_operands(bound, slots))
-    outs = results(schema.op(*whole_args, **whole_kwargs))
-    if call.written:
+    outs = results(schema.call(bound, slots))
+    if planned.call.written:
         for lane in busy:
-            shards[0][lane.slots[0]].copy_(take(outs[0], boxes.box(call.targets[0], lane.coords)))
+            shards[0][lane.slots[0]].copy_(take(outs[0], boxes.box(planned.targets[0], lane.coords)))
         return []
     return [
         [take(out, boxes.box(layout, lane.coords)).clone() for out, layout in zip(outs, lane.outs)]
-        for lane in call.lanes
+        for lane in planned.lanes
     ]

@@ -14,17 +14,18 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, Mesh
 from hp.ops.schema import Args, Kwargs, Schema, results
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of
 from hp.runtime.reshard import Request, move
+from hp.runtime.runners.call import Run
 from hp.runtime.tensor import ShardedTensor, layout_or_none, wrap
-from hp.runtime.value import Value
+from hp.runtime.value import Plain, Value
 
 _ON_LISTS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _REQUEST = Request("a gradient's way back to its mesh")
 
 
-def across(schema: Schema, args: Args, kwargs: Kwargs) -> Callable[[Args, Kwargs, list[Value]], Any]:
+def across(schema: Schema, args: Args, kwargs: Kwargs) -> Run:
     """How to run a call that has operands on several meshes."""
     bound = schema.bind(args, kwargs)
     if schema.name.startswith(_ON_LISTS) and len(groups := _items_by_mesh(bound)) > 1:
@@ -62,18 +63,13 @@ def _items_by_mesh(bound: Kwargs) -> list[list[int]]:
     return list(groups.values())
 
 
-def _call(schema: Schema, bound: Kwargs) -> Any:
-    args, kwargs = schema.unbind(bound)
-    return schema.op(*args, **kwargs)
-
-
 def _by_groups(schema: Schema, groups: list[list[int]], args: Args, kwargs: Kwargs, _: list[Value]) -> Any:
     bound, made = schema.bind(args, kwargs), dict[int, Any]()
     for group in groups:
         part: Kwargs = {name: [items[i] for i in group] for name, items in _lists(bound).items()}
         if isinstance(bound.get("scalars"), torch.Tensor):  # a number for each item
             part["scalars"] = torch.stack([bound["scalars"][i] for i in group])
-        made.update(zip(group, results(_call(schema, bound | part) or [])))
+        made.update(zip(group, results(schema.call(bound | part) or [])))
     return [made[i] for i in sorted(made)] or None
 
 
@@ -81,7 +77,7 @@ def _on_one_mesh(schema: Schema, mesh: Mesh, args: Args, kwargs: Kwargs, _: list
     bound = schema.bind(args, kwargs)
     with on_behalf_of(schema.op):
         operands = [_crossed(x, mesh) for x in schema.operands(bound)]
-    return _call(schema, schema.with_operands(bound, operands))
+    return schema.call(bound, operands)
 
 
 def _crossed(x: Any, mesh: Mesh) -> Any:
@@ -90,7 +86,7 @@ def _crossed(x: Any, mesh: Mesh) -> Any:
     layout = x._value.layout
     if x.requires_grad and torch.is_grad_enabled() and not private.has_hook(x, "returns_to_mesh"):
         x.register_hook(_way_back(layout.mesh))
-    return wrap(values.Plain(values.copy(x._value, layout.whole).shards[0], mesh))
+    return wrap(Plain(aliasing.copy(x._value, layout.whole).shards[0], mesh))
 
 
 def _way_back(mesh: Mesh) -> Callable[[Any], Any]:

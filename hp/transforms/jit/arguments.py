@@ -155,7 +155,7 @@ def signature(tensors: Sequence[Any], offsets: bool) -> list[Any]:
                 value = x._value
                 first = value.shards[0]
                 memory: Any = (
-                    homes.setdefault(value.root or value, len(homes)),
+                    homes.setdefault(value.memory, len(homes)),
                     homes.setdefault(private.storage_id(first), len(homes)),
                 )
                 facts.append((value.operand, first.stride(), x.requires_grad, x.is_leaf, x.is_conj(), memory))
@@ -185,3 +185,8 @@ def modes() -> tuple[Any, ...]:
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
         (state.allowed, state.sync, state.inside, state.mesh),
     )
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    with private.no_torch_function():
+        return list(map(private.version, tensors))

@@ -1,6 +1,7 @@
 """A replayed call, as one node of autograd's graph."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,23 +9,20 @@ import torch
 
 from hp.compat import private
 from hp.errors import ShardingError, user_line
-from hp.runtime import value as values
-from hp.runtime.reshard import Request, move
+from hp.runtime import aliasing
+from hp.runtime.reshard import move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, wrap
+from hp.runtime.value import Value
 from hp.transforms.jit import arguments, between_results
-from hp.transforms.jit.arguments import shards_of
+from hp.transforms.jit.arguments import shards_of, versions
+from hp.transforms.jit.backward import Backwards
 from hp.transforms.jit.eagerly import Obstacle
 from hp.transforms.jit.outputs import template
+from hp.transforms.jit.policy import REQUEST
 
-REQUEST = Request("hp.jit")
 # Saved by each replay. If a checkpoint repeats a replay by an eager run, or the other way round, torch then notices.
 with torch.inference_mode(False):
     _MARK = torch.empty(0, 0, 0, dtype=torch.uint8, device="cpu")
-
-
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    with private.no_torch_function():
-        return list(map(private.version, tensors))
 
 
 class _Gate(torch.autograd.Function):
@@ -40,36 +38,59 @@ class _Gate(torch.autograd.Function):
         return None if ctx.shut else grad, None
 
 
+@dataclasses.dataclass(frozen=True)
+class Differentiable:
+    """What a staged call needs to take part in autograd."""
+
+    backwards: Backwards
+    kept_inputs: list[int]  # those in whose memory something is saved
+    kept_outputs: list[int]
+    has_effects: bool  # writes or draws, which a second run would repeat
+    autocast: list[tuple[str, torch.dtype, bool]]  # as it was traced, by device
+    on_rerun: Callable[[Obstacle], None]
+
+    @staticmethod
+    def of(backwards: Backwards, has_effects: bool, on_rerun: Callable[[Obstacle], None]) -> "Differentiable":
+        traced, kept = backwards.traced, {var.storage for var in backwards.saved}
+        stand_ins = traced.policy.tracer.stand_ins
+        holds = lambda shards: any(var.storage in kept for var in shards)
+        inputs = [i for i, group in enumerate(traced.input_vars()) if holds(group)]
+        made = [k for k, x in enumerate(traced.made) if stand_ins.owns(x) and holds(map(stand_ins.var, shards_of([x])))]
+        autocast = [(d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in ("cpu", "cuda")]
+        return Differentiable(backwards, inputs, made, has_effects, autocast, on_rerun)
+
+
 class Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, staged: Any, eager: Callable[[], Any], *inputs: torch.Tensor) -> Any:
-        made, saved = staged.run(inputs)
-        made = [x if i is None else x.detach() for x, i in zip(made, staged.outputs.passed)]
+        (made, saved), gradients, traced = staged.run(inputs), staged.gradients, staged.gradients.backwards.traced
+        made = [x if i is None else x.detach() for x, i in zip(made, staged.forward.outputs.passed)]
         # The inputs and outputs among them are saved too, for torch's check that nobody has written to them since.
         ctx.save_for_backward(
             _MARK,
             *(x.detach() for x in saved),
-            *(inputs[i] for i in staged.kept_inputs),
-            *(made[k] for k in staged.kept_outputs),
+            *(inputs[i] for i in gradients.kept_inputs),
+            *(made[k] for k in gradients.kept_outputs),
         )
-        ctx.mark_non_differentiable(*(x for x, live in zip(made, staged.live) if not live))
+        ctx.mark_non_differentiable(*(x for x, live in zip(made, traced.live) if not live))
         ctx.set_materialize_grads(False)
         ctx.staged, ctx.eager, ctx.inputs, ctx.versions = staged, eager, inputs, versions(inputs)
-        ctx.feeds, ctx.observed = staged.feeds, {}
+        ctx.feeds, ctx.observed = traced.feeds, {}
         return tuple(made)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        staged, saved = ctx.staged, list(ctx.saved_tensors[1:])
+        backwards, saved = ctx.staged.gradients.backwards, list(ctx.saved_tensors[1:])
+        traced = backwards.traced
         between_results.check_unobserved(ctx, grads)
         if torch.is_grad_enabled():
             return None, None, *_differentiably(ctx, grads)
-        mask = tuple(live and grad is not None for live, grad in zip(staged.live, grads))
+        mask = tuple(live and grad is not None for live, grad in zip(traced.live, grads))
         if not any(mask):
             return (None,) * (2 + len(ctx.inputs))
-        mask, replay, where = staged.backward(mask)
-        cotangents = [_cotangent(grad, x) for grad, x, wanted in zip(grads, staged.made, mask) if wanted]
-        found = replay.outputs.build([], replay(saved[: len(staged.saved)] + shards_of(cotangents)))
+        mask, replay, where = backwards.get(mask, ctx.staged.guard)
+        cotangents = [_cotangent(grad, x) for grad, x, wanted in zip(grads, traced.made, mask) if wanted]
+        found = replay.outputs.build([], replay(saved[: len(backwards.saved)] + shards_of(cotangents)))
         return None, None, *(None if k is None else found[k] for k in where)
 
 
@@ -82,14 +103,14 @@ def _cotangent(grad: torch.Tensor | None, traced: torch.Tensor) -> torch.Tensor:
     if not isinstance(grad, ShardedTensor):
         return grad.contiguous()
     with private.below_autograd():
-        shards = values.read(grad._value, grad._value.layout)
-        return wrap(values.Value(grad._value.operand, tuple(shard.contiguous() for shard in shards)))
+        shards = aliasing.read(grad._value, grad._value.layout)
+        return wrap(Value(grad._value.operand, tuple(shard.contiguous() for shard in shards)))
 
 
 def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
     """A backward with create_graph=True: run the function again, eagerly, so that autograd has its ops."""
-    staged = ctx.staged
-    if staged.written or staged.draws or staged.write:
+    staged, gradients, traced = ctx.staged, ctx.staged.gradients, ctx.staged.gradients.backwards.traced
+    if gradients.has_effects:
         raise ShardingError(
             "create_graph=True through hp.jit runs the function again, which would repeat its writes or random draws. "
             "Take the first derivative inside the jitted function, or call the function without jit."
@@ -99,16 +120,16 @@ def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
             f"create_graph=True through hp.jit runs the function again, but {cause} has changed since the call. "
             "Take the derivative before that change."
         )
-    staged.on_rerun(Obstacle(user_line(), "takes a gradient through it with create_graph=True"))
+    gradients.on_rerun(Obstacle(user_line(), "takes a gradient through it with create_graph=True"))
     # One input may be made from another. That path is for the caller's backward to follow, not for this one.
-    given, shut = ctx.inputs[: len(staged.arguments)], [True]
+    given, shut = ctx.inputs[: len(traced.arguments)], [True]
     gated = {id(x): _Gate.apply(x, shut) if x.requires_grad else x for x in given}
     args, kwargs = arguments.replaced((ctx.eager.args, ctx.eager.keywords), lambda x: gated[id(x)])
     with contextlib.ExitStack() as stack:
-        for device, dtype, enabled in staged.autocast:
+        for device, dtype, enabled in gradients.autocast:
             stack.enter_context(torch.autocast(device, dtype, enabled))
-        template(ctx.eager.func(*args, **kwargs), made := dict[int, torch.Tensor](), staged.tracer.watch.knows)
-    pairs = [(x, grad) for x, grad, live in zip(made.values(), grads, staged.live) if live and grad is not None]
+        template(ctx.eager.func(*args, **kwargs), made := dict[int, torch.Tensor](), traced.policy.watch.knows)
+    pairs = [(x, grad) for x, grad, live in zip(made.values(), grads, traced.live) if live and grad is not None]
     inputs = [*gated.values(), *ctx.inputs[len(given) :]]
     outs, cotangents, sources = [x for x, _ in pairs], [g for _, g in pairs], [x for x in inputs if x.requires_grad]
     with private.as_they_were(sources, versions(sources)):  # their hooks run in the caller's backward

@@ -17,11 +17,11 @@ from hp.runtime.agreement import agree
 from hp.runtime.agreement.ledger import Vote
 from hp.runtime.backends import distributed
 from hp.runtime.context import state
-from hp.runtime.place import plain_tensors
+from hp.runtime.place import check_arguments_agree
 from hp.runtime.tensor import layout_or_none
 from hp.transforms.jit.arguments import Description, modes, named_leaves, signature
 from hp.transforms.jit.eagerly import Obstacle, Setbacks, Unreplayable
-from hp.transforms.jit.traced_call import Staged
+from hp.transforms.jit.staged import Staged, stage
 
 MOST_TRACES, WARN_AT = 32, 8
 
@@ -83,7 +83,7 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         eager = functools.partial(self.__wrapped__, *args, **kwargs)
         if state.tracer:
-            return state.tracer.inline(eager)
+            return state.tracer.policy.call_jitted(eager)
         if state.manual or private.in_functorch() or private.in_forward_ad():
             cause = "calls it under torch.func or shard_map, which must see each op"
             return self._setbacks.run(eager, Obstacle(user_line(), cause))
@@ -109,16 +109,15 @@ class Jitted:
         key = (modes(), *given.key)
         if found := self._find(key, given, args, kwargs)[0]:
             return found
-        staged = self._trace(given, args, kwargs, forgiving=False)
-        if isinstance(staged, Staged):  # not kept: other ranks may not be here, and a write has yet to happen
-            staged.tracer.undo()
+        staged, undo = self._trace(given, args, kwargs, forgiving=False)
+        undo()  # it is not kept: other ranks may not be here, and a write has yet to happen
         return staged
 
     def _check_ranks_agree(self, args: Any, kwargs: Any) -> None:
         layouts = (layout for layout in map(layout_or_none, trees.tensors((args, kwargs))) if layout)
         mesh = getattr(self.__wrapped__, "__dict__", {}).get("mesh") or next((layout.mesh for layout in layouts), None)
-        if isinstance(mesh, Mesh) and mesh.backend == "distributed":
-            agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
+        if isinstance(mesh, Mesh):
+            check_arguments_agree(mesh, args, kwargs)
         self._checked = True
 
     def _find(self, key: Any, given: Description, args: Any, kwargs: Any) -> tuple[Any, str | None]:
@@ -138,15 +137,16 @@ class Jitted:
                     return staged, None
         return None, change
 
-    def _trace(self, given: Description, args: Any, kwargs: Any, forgiving: bool = True) -> Staged | Obstacle:
+    def _trace(self, given: Description, args: Any, kwargs: Any, forgiving: bool = True) -> tuple[Any, Any]:
+        """What `stage` gives, or else an obstacle."""
         try:
-            return Staged(self.__wrapped__, (args, kwargs), given, self._compile, self._setbacks.tell)
+            return stage(self.__wrapped__, (args, kwargs), given, self._compile, self._setbacks.tell)
         except Unreplayable as error:
-            return error.obstacle
+            return error.obstacle, lambda: None
         except Exception as error:  # if it is the function's own, an eager run raises it too
             if isinstance(error, ShardingError) or not forgiving:
                 raise
-            return Obstacle.of(error)
+            return Obstacle.of(error), lambda: None
 
     def _under_a_checkpoint(
         self, found: Any, key: Any, given: Description, args: Any, kwargs: Any, change: str | None
@@ -169,7 +169,7 @@ class Jitted:
             return setback.obstacle
         if not setback.calls:
             self._note_trace(_summary(args, kwargs), change)
-        traced = self._trace(given, args, kwargs)
+        traced, undo = self._trace(given, args, kwargs)
         if isinstance(traced, Obstacle):
             setback.obstacle, setback.calls = traced, setback.calls + 1
             return traced
@@ -181,7 +181,7 @@ class Jitted:
         in_step = self._compile and traced.mesh is not None and distributed.uses_nccl(traced.mesh)
         verdict = mine if alone else agree.ledger().vote(self._setbacks.name, mine, needs_all=in_step)
         if verdict is None and in_step:
-            traced.tracer.undo()
+            undo()
             raise ShardingError(
                 f"this rank traced {self._setbacks.name} again ({user_line()}), because of "
                 f"{change or 'its arguments'}, but another replays it or has not come in time. With compile=True, "
@@ -195,12 +195,11 @@ class Jitted:
             setback.obstacle = traced.write or Obstacle(traced.line, "can't be replayed on another rank")
             setback.calls += 1
             if verdict > Vote.ONCE:
-                traced.tracer.undo()
+                undo()
                 return setback.obstacle
         return traced
 
     def _keep(self, key: Any, given: Description, staged: Staged) -> None:
-        staged.keep()
         facts = signature(given.tensors + staged.captured, staged.uses_offsets)
         self._traces[key] = [(facts, staged), *self._traces.get(key, ())]
         self._traces.move_to_end(key)

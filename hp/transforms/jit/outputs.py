@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from hp import trees
-from hp.compat import private
 from hp.graph.program import Var
 from hp.graph.tracer import Tracer
 from hp.layout.frozen import Frozen
-from hp.runtime import value as values
-from hp.runtime.tensor import ShardedTensor, wrap
-from hp.runtime.value import Value
+from hp.runtime import aliasing
+from hp.runtime.tensor import ShardedTensor, wrap, wrap_signed
+from hp.runtime.value import Memory, Plain, PlainMemory, Value, View
 from hp.transforms.jit.arguments import attributes
 
 _DEEPEST = 6  # objects within objects
@@ -55,41 +54,36 @@ def _with_attributes(node: Any, table: dict[str, Any]) -> Any:
     return new
 
 
-def _chain(value: Value) -> list[Value]:
-    root = value.root or value
-    return [root, *(_chain(root.link.base) if root.link else [])]
-
-
 class Outputs:
-    """Results alias the inputs and each other as they did in the trace."""
+    """Results alias the inputs and each other as they did in the trace.
+
+    Each value and memory has a recipe, `(inputs, flat, built) -> it`, where `flat` has the program's outputs, and
+    `built` what the recipes before it gave.
+    """
 
     def __init__(self, tracer: Tracer, made: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-        self.tracer: Any = tracer
+        self.var = tracer.stand_ins.var
         self.vars: list[Var] = []
-        self.given = {x._value: i for i, x in enumerate(inputs) if isinstance(x, ShardedTensor)}
-        self.given_roots = {value.root or value: i for value, i in self.given.items()}
-        self.plain = {tracer.var(x): i for i, x in enumerate(inputs) if not isinstance(x, ShardedTensor)}
-        sharded = [tracer.value_of(x) for x in made if isinstance(x, ShardedTensor)]
-        for value in sharded:
-            values.refresh(value)
-        self.sharers = collections.Counter(root for value in sharded for root in _chain(value))
-        self.recipes: list[Callable[..., Value]] = []
-        self.numbers: dict[Value, int] = {}
+        sharded = {i: x._value for i, x in enumerate(inputs) if isinstance(x, ShardedTensor)}
+        self.given = {item: i for i, value in sharded.items() for item in (value, value.memory)}
+        self.plain = {self.var(x): i for i, x in enumerate(inputs) if i not in sharded}
         positions = {id(x): i for i, x in enumerate(inputs)}
         self.passed = [positions.get(id(x)) for x in made]  # for each result, the input that it is, if any
+        chains = {id(x): tracer.refresh(x).memory.chain() for x in made if isinstance(x, ShardedTensor)}
+        self.sharers = collections.Counter(memory for chain in chains.values() for memory in chain)
+        self.recipes: list[Callable[..., Any]] = []
+        self.numbers: dict[Value | Memory, int] = {}
         self.makers = [self._maker(x, position) for x, position in zip(made, self.passed)]
-        outside = {tracer.var(x).storage for x in inputs if not isinstance(x, ShardedTensor)}
+        outside = {var.storage for var in self.plain}
         self.alias_inputs = any(var.storage.external for var in self.vars) or any(
-            root in self.given_roots
-            or (isinstance(root, values.Plain) and tracer.var(root.shards[0]).storage in outside)
-            for x, value in zip([x for x in made if isinstance(x, ShardedTensor)], sharded)
-            if id(x) not in positions
-            for root in _chain(value)
+            memory in self.given or (isinstance(memory, PlainMemory) and self.var(memory.shards[0]).storage in outside)
+            for key in chains.keys() - positions.keys()
+            for memory in chains[key]
         )
-        del self.tracer, self.given, self.given_roots, self.sharers, self.numbers
+        del self.var, self.given, self.sharers, self.numbers
 
     def _take(self, shards: Sequence[torch.Tensor]) -> slice:
-        self.vars += map(self.tracer.var, shards)
+        self.vars += map(self.var, shards)
         return slice(len(self.vars) - len(shards), len(self.vars))
 
     def _maker(self, x: torch.Tensor, position: int | None) -> Callable[..., torch.Tensor]:
@@ -98,57 +92,55 @@ class Outputs:
         if not isinstance(x, ShardedTensor):
             index = self._take([x]).start
             return lambda inputs, flat, built: flat[index].detach()
-        number, conj, neg = self._number(x._value), x.is_conj(), x.is_neg()
-        if not conj and not neg:
-            return lambda inputs, flat, built: wrap(built[number])
+        number, finish = self._number(x._value), wrap_signed if x.is_conj() or x.is_neg() else wrap
+        return lambda inputs, flat, built: finish(built[number])
 
-        def signed(inputs: Any, flat: Any, built: Any) -> torch.Tensor:
-            private.set_conj(new := wrap(built[number]), conj)
-            private.set_neg(new, neg)
-            return new
+    def _plain_input(self, memory: Memory) -> int | None:
+        return self.plain.get(self.var(memory.shards[0])) if isinstance(memory, PlainMemory) else None
 
-        return signed
-
-    def _is_shared(self, root: Value) -> bool:
-        return any(
-            r in self.given_roots or self.sharers[r] > 1 or self._plain_input(r) is not None for r in _chain(root)
-        )
-
-    def _plain_input(self, value: Value) -> int | None:
-        return self.plain.get(self.tracer.var(value.shards[0])) if isinstance(value, values.Plain) else None
-
-    def _number(self, value: Value) -> int:
-        if value not in self.numbers:
-            recipe = self._recipe(value)
-            self.numbers[value] = len(self.recipes)
+    def _number(self, item: Value | Memory) -> int:
+        if item not in self.numbers:
+            recipe = self._value_recipe(item) if isinstance(item, Value) else self._memory_recipe(item)
+            self.numbers[item] = len(self.recipes)
             self.recipes.append(recipe)
-        return self.numbers[value]
+        return self.numbers[item]
 
-    def _recipe(self, value: Value) -> Callable[..., Value]:
-        operand, offset, path = value.operand, value.offset, value.path
+    def _value_recipe(self, value: Value) -> Callable[..., Value]:
         if (i := self.given.get(value)) is not None:
             return lambda inputs, flat, built: inputs[i]._value
-        if (j := self.given_roots.get(value)) is not None:
-            return lambda inputs, flat, built: inputs[j]._value.root or inputs[j]._value
-        if (k := self._plain_input(value)) is not None:
-            return lambda inputs, flat, built: values.Plain(inputs[k], operand.layout.mesh)
-        shards, shared = self._take(value.shards), self._is_shared(value.root or value)
-        root = self._number(value.root) if shared and value.root else None
-        base, asked = (self._number(value.link.base), value.link.asked) if shared and value.link else (None, False)
+        operand, offset, chain = value.operand, value.offset, value.memory.chain()
+        if not any(m in self.given or self.sharers[m] > 1 or self._plain_input(m) is not None for m in chain):
+            own = self._take(value.shards)
+            return lambda inputs, flat, built: Value(operand, tuple(flat[own]), offset)
+        memory = self._number(value.memory)
+        if not isinstance(value, View):
+            return lambda inputs, flat, built: built[memory].owner()
+        shards, path = self._take(value.shards), value.path
 
-        def build(inputs: Any, flat: Any, built: Any) -> Value:
-            new = Value(operand, tuple(flat[shards]))
-            new.offset = offset
-            if root is not None:
-                new.root, new.path = built[root], path
-            if base is not None:
-                new.link = values.link_to(built[base], asked)
+        def view(inputs: Any, flat: Any, built: Any) -> Value:
+            new = View(operand, tuple(flat[shards]), offset, built[memory])
+            new.path = path
             return new
 
-        return build
+        return view
+
+    def _memory_recipe(self, memory: Memory) -> Callable[..., Memory]:
+        operand, offset, link = memory.operand, memory.offset, memory.link
+        if (i := self.given.get(memory)) is not None:
+            return lambda inputs, flat, built: inputs[i]._value.memory
+        if (k := self._plain_input(memory)) is not None:
+            return lambda inputs, flat, built: Plain(inputs[k], operand.layout.mesh).memory
+        shards, base, asked = self._take(memory.shards), link and self._number(link.base), bool(link and link.asked)
+
+        def own(inputs: Any, flat: Any, built: Any) -> Memory:
+            new = Memory(operand, tuple(flat[shards]), offset)
+            new.link = None if base is None else aliasing.link_to(built[base], asked)
+            return new
+
+        return own
 
     def build(self, inputs: Sequence[torch.Tensor], flat: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        built: list[Value] = []
+        built: list[Any] = []
         for recipe in self.recipes:
             built.append(recipe(inputs, flat, built))
         return [make(inputs, flat, built) for make in self.makers]

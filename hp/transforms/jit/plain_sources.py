@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from hp.compat.private import Op
-from hp.graph.program import Node, Storage, Var, mapped
+from hp.graph.program import Kernel, Storage, Var, mapped
 from hp.graph.tracer import Tracer
 from hp.layout import Mesh
 from hp.ops.schema import schema_of
 from hp.runtime.agreement import agree
-from hp.transforms.jit import seeds
+from hp.runtime.rng.generators import get_state, set_state
+
+_OVERWRITE = ("copy_", "fill_", "zero_")
 
 
 @dataclasses.dataclass
@@ -34,51 +36,51 @@ class PlainSources:
             agree.note_draw(self.mesh, self.draws, None, self.splits_a_draw)
 
 
-def plain_sources(tracer: Tracer, nodes: Sequence[Node], inputs: Sequence[Var], steps: range) -> PlainSources | None:
-    """For the part of a trace that has these nodes and steps. None if no other process takes part."""
-    met = [meeting for meeting in tracer.plain_met if meeting.step in steps]
-    drawn = {step: draw for step, draw in tracer.sharded_draws.items() if step in steps}
+def plain_sources(tracer: Tracer, positions: range, inputs: Sequence[Var]) -> PlainSources | None:
+    """For the nodes of a trace at these positions. None if no other process takes part."""
+    met = [meeting for meeting in tracer.meetings if meeting.position in positions]
+    drawn = {position: draw for position, draw in tracer.sharded_draws.items() if position in positions}
     if not met and not drawn:
         return None
     needed, recipe, later = set[Storage](), 0, list(met)
-    draws = {step: op for step, (_, op, _) in drawn.items()}
-    for node in reversed(nodes):
-        while later and later[-1].step >= node.step:
+    draws = {position: op for position, (_, op, _) in drawn.items()}
+    for position in reversed(positions):
+        while later and later[-1].position >= position:
             needed.update(var.storage for var in later.pop().vars)
-        if needed.isdisjoint([*node.writes, *(var.storage for var in node.outs)]):
-            continue
-        name = schema_of(node.target).name if isinstance(node.target, Op) else ""
-        if overwrites := name in ("copy_", "fill_", "zero_") and node.args[0].fills_storage:
-            needed.discard(node.args[0].storage)
-        if node.step not in tracer.sharded_steps:
-            reads_shape = name.endswith("_like") or name.startswith("new_")
-            needed.update(var.storage for var in node.reads[overwrites or reads_shape :])
-            recipe = zlib.crc32(_spelled(node).encode(), recipe)
-            draws |= {node.step: node.target} if node.pinned else {}
-    needed.update(var.storage for meeting in later for var in meeting.vars)
+        for kernel in reversed((node := tracer.nodes[position]).kernels):
+            if needed.isdisjoint([*kernel.writes, *(var.storage for var in kernel.outs)]):
+                continue
+            schema = schema_of(kernel.target) if isinstance(kernel.target, Op) else None
+            if overwrites := bool(schema and schema.name in _OVERWRITE and kernel.args[0].fills_storage):
+                needed.discard(kernel.args[0].storage)
+            if not node.sharded:
+                skips_first = overwrites or bool(schema and schema.reads_only_shape)
+                needed.update(var.storage for var in kernel.reads[skips_first:])
+                recipe = zlib.crc32(_spelled(kernel).encode(), recipe)
+                if kernel.pinned:
+                    draws[position] = kernel.target
     subject = f"a plain tensor that meets a sharded one under hp.jit, first at {met[0].line}," if met else ""
-    positions = [i for i, var in enumerate(inputs) if var.storage in needed]
     mesh = met[0].mesh if met else next(iter(drawn.values()))[0]
     splits = any(split for _, _, split in drawn.values())
-    return PlainSources(mesh, subject, positions, recipe, _first_unseeded(nodes, draws), splits)
+    sources = [i for i, var in enumerate(inputs) if var.storage in needed]
+    return PlainSources(mesh, subject, sources, recipe, _first_unseeded(tracer, positions, draws), splits)
 
 
-def _spelled(node: Node) -> str:
+def _spelled(kernel: Kernel) -> str:
     """Without what differs between ranks by right, such as a GPU's number."""
-    arguments = mapped(agree.checksum, (node.args, node.kwargs), torch.Tensor)
-    return repr((node.target, mapped(lambda _: None, arguments, Var | torch.device)))  # type: ignore[arg-type]
+    arguments = mapped(agree.checksum, (kernel.args, kernel.kwargs), torch.Tensor)
+    return repr((kernel.target, mapped(lambda _: None, arguments, Var | torch.device)))
 
 
-def _first_unseeded(nodes: Sequence[Node], draws: dict[int, Any]) -> Any:
-    """The first of the draws, which are given by step, before which the program has not set the generator itself."""
-    events = [(node.step + 0.5, node) for node in nodes if node.target in (seeds.get_state, seeds.set_state)]
+def _first_unseeded(tracer: Tracer, positions: range, draws: dict[int, Any]) -> Any:
+    """The first of the draws, given by position, before which the program has not set the generator itself."""
     unseeded, tokens = True, dict[Var, bool]()
-    for _, event in sorted([*events, *draws.items()], key=lambda pair: pair[0]):
-        if not isinstance(event, Node):
-            if unseeded:
-                return event
-        elif event.target is seeds.get_state:
-            tokens[event.out] = unseeded
-        else:
-            unseeded = isinstance(event.args[1], Var) and tokens.get(event.args[1], False)
+    for position in positions:
+        if unseeded and position in draws:
+            return draws[position]
+        for kernel in tracer.nodes[position].kernels:
+            if kernel.target is get_state:
+                tokens[kernel.out] = unseeded
+            elif kernel.target is set_state:
+                unseeded = isinstance(kernel.args[1], Var) and tokens.get(kernel.args[1], False)
     return None

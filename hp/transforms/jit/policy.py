@@ -1,4 +1,4 @@
-"""The tracer for jit. What a replay would drop or freeze, it refuses, or leaves to an eager run."""
+"""The policy of jit. What a replay would drop or freeze, it refuses, or leaves to an eager run."""
 
 import contextlib
 import os
@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from hp.compat import private
 from hp.errors import TORCH_FOLDER, ShardingError, user_line
-from hp.graph.program import Storage
-from hp.graph.reuse import ReusingTracer
+from hp.graph.tracer import Tracer
 from hp.ops.schema import results, schema_of
 from hp.runtime.context import state
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, unwrap
+from hp.runtime.tracing import Policy
 from hp.transforms.jit.eagerly import Obstacle, Unreplayable
 from hp.transforms.jit.python_state.observer import Observer
 from hp.transforms.jit.python_state.reach import Reach
@@ -25,6 +25,7 @@ from hp.transforms.jit.python_state.slots import Slot
 from hp.transforms.jit.python_state.watch import Watch
 from hp.transforms.jit.seeds import Seeds
 
+REQUEST = Request("hp.jit")
 _Tensor: Any = torch.Tensor
 _BACKWARD = (_Tensor.backward, torch.autograd.backward)
 # torch functions, by what they do without going through dispatch.
@@ -54,13 +55,13 @@ def _check_support(valid: torch.Tensor, line: str) -> None:
 class _Calls(TorchFunctionMode):
     """Looks at the torch functions that dispatch would not see."""
 
-    def __init__(self, tracer: "JitTracer") -> None:
+    def __init__(self, policy: "JitPolicy") -> None:
         super().__init__()
-        self.tracer = tracer
+        self.policy = policy
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.tracer.is_inside_an_op:
+        if self.policy.tracer.open:
             return func(*args, **kwargs)
         if func in _BACKWARD:
             raise _dropped(
@@ -68,7 +69,7 @@ class _Calls(TorchFunctionMode):
             )
         name = getattr(func, "__name__", "")
         if name == "_is_all_true" and _is_called_by_distributions() and not private.in_functorch():
-            return self.tracer.check_at_replay(func(*args))
+            return self.policy.check_at_replay(func(*args))
         if name in _READ_LISTS:
             self._check_lists(name, [*args, *kwargs.values()])
         elif name in ("__get__", "__set__"):
@@ -81,28 +82,28 @@ class _Calls(TorchFunctionMode):
         if name.endswith("item__"):  # the index's own tuple is no list of numbers
             args = [*(args[1] if isinstance(args[1], tuple) else [args[1]]), *args[2:]]
         if any(map(_has_listed_tensor, args)):
-            self.tracer.cannot_replay("makes a tensor from a list of tensors, where torch.stack would be traced")
+            self.policy.cannot_replay("makes a tensor from a list of tensors, where torch.stack would be traced")
 
     def _check_field(self, field: str, assigns: bool, x: torch.Tensor, new: Any = None) -> None:
-        tracer = self.tracer
-        if assigns and (field == "data" or (field == "grad" and tracer.is_outer(x))):
+        policy = self.policy
+        if assigns and (field == "data" or (field == "grad" and policy.is_outer(x))):
             raise _dropped(f"assigns to a tensor's .{field}", "Write in place with copy_, or return the new value.")
-        if field == "grad" and tracer.is_outer(x):  # it is another tensor after each backward
-            tracer.cannot_replay("reads the .grad of a tensor from outside")
-        if field == "requires_grad" and assigns and tracer.is_outer(x) and x.requires_grad != new:
-            tracer.cannot_replay("changes requires_grad on a tensor from outside")
+        if field == "grad" and policy.is_outer(x):  # it is another tensor after each backward
+            policy.cannot_replay("reads the .grad of a tensor from outside")
+        if field == "requires_grad" and assigns and policy.is_outer(x) and x.requires_grad != new:
+            policy.cannot_replay("changes requires_grad on a tensor from outside")
 
     def _check_method(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        tracer, x = self.tracer, args[0]
+        policy, x = self.policy, args[0]
         reads = name in _READ_VALUES or (name in _READ_A_NUMBER and not private.is_wrapped(x))
-        if reads and not isinstance(x, ShardedTensor) and (tracer.is_outer(x) or getattr(x, "constant", None) is None):
-            raise tracer.needs_data("reads a tensor's values")
+        if reads and not isinstance(x, ShardedTensor) and (policy.is_outer(x) or getattr(x, "constant", None) is None):
+            raise policy.needs_data("reads a tensor's values")
         if name in _READ_MEMORY:
-            tracer.cannot_replay(f"reads a tensor's memory, through {name}")
+            policy.cannot_replay(f"reads a tensor's memory, through {name}")
         if name == "requires_grad_":
             self._check_field("requires_grad", True, x, [*args[1:], *kwargs.values(), True][0])
-        if name in _CHANGE_AUTOGRAD and tracer.is_outer(x) and not hasattr(args[-1], "keeps_layout"):
-            tracer.cannot_replay(f"calls {name} on a tensor from outside")
+        if name in _CHANGE_AUTOGRAD and policy.is_outer(x) and not hasattr(args[-1], "keeps_layout"):
+            policy.cannot_replay(f"calls {name} on a tensor from outside")
 
 
 def _is_called_by_distributions() -> bool:
@@ -114,17 +115,22 @@ def _is_called_by_distributions() -> bool:
     return False
 
 
-class JitTracer(ReusingTracer):
-    def __init__(self) -> None:
-        super().__init__()
+class JitPolicy(Policy):
+    name = "hp.jit"
+
+    def __init__(self, line: str) -> None:
+        self.line = line  # of the function, for an obstacle that belongs to no one line of it
         self.obstacle: Obstacle | None = None  # the first, even if the function caught the exception
+        self.tracer = Tracer(self)
         self.watch = Watch(self.cannot_replay)
-        self.seeds = Seeds(self.emit, self.cannot_replay)
+        self.seeds = Seeds(self.tracer.effect, self.cannot_replay)
         self.observer = Observer(self.watch, self.seeds)
-        self.borrowed: set[Storage] = set()  # of constants that share their memory with NumPy arrays
 
     def is_outer(self, x: torch.Tensor) -> bool:
-        return not private.is_wrapped(x) and (id(x) in self.captured or self.is_input(x))
+        return not private.is_wrapped(x) and self.tracer.stand_ins.is_input(x)
+
+    def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
+        return self.observer.paused()
 
     def observed(self, run: Callable[[], Any]) -> Any:
         """Run some of the user's code."""
@@ -139,7 +145,7 @@ class JitTracer(ReusingTracer):
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         def no_step(*_: Any) -> None:
-            if state.tracer is self:
+            if state.tracer is self.tracer:
                 raise _dropped("takes an optimizer's step", "Call it outside, or update the parameters with torch ops.")
 
         with register_optimizer_step_pre_hook(no_step), _Calls(self):
@@ -150,6 +156,9 @@ class JitTracer(ReusingTracer):
     def cannot_replay(self, cause: str, line: str | None = None) -> NoReturn:
         self.obstacle = Obstacle(line or user_line(), cause)
         raise Unreplayable(self.obstacle)
+
+    def give_up(self, cause: str) -> NoReturn:
+        self.cannot_replay(cause, self.line)
 
     def inexact(self, cause: str) -> None:
         self.cannot_replay(cause)
@@ -162,27 +171,16 @@ class JitTracer(ReusingTracer):
 
     def check_at_replay(self, valid: torch.Tensor) -> bool:
         """torch.distributions validates its arguments with a branch on data. Take it as passed, and check it later."""
-        valid = move(valid, None, Request("hp.jit"))
-        check = lambda: self.emit(_check_support, [self.var(valid), user_line()], {}, None, pinned=True)
-        self.step("a distribution's check", check, [valid], pinned=True)
+        self.tracer.effect(_check_support, self.tracer.stand_ins.adopt(move(valid, None, REQUEST)), user_line())
         return True
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.observer.paused():
-            return super().step(*args, **kwargs)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.is_inside_an_op:
-            return super().__torch_dispatch__(op, types, args, kwargs)
-        with self.observer.paused():
-            if op.namespace == "c10d":
-                self.cannot_replay("calls torch.distributed")
-            if op.namespace == "aten" and schema_of(op).name.endswith("_") and torch.is_grad_enabled():
-                self._check_history(results(args[0]), results(args))
-            out = super().__torch_dispatch__(op, types, args, kwargs)
-            if op is torch.ops.aten.lift_fresh.default and not self.owns(args[0]) and type(args[0]) is torch.Tensor:
-                self.borrowed |= set() if args[0].untyped_storage().resizable() else {self.var(out).storage}
-            return out
+    def check(self, op: Any, args: Any, kwargs: Any) -> None:
+        if self.tracer.open:
+            return
+        if op.namespace == "c10d":
+            self.cannot_replay("calls torch.distributed")
+        if op.namespace == "aten" and schema_of(op).name.endswith("_") and torch.is_grad_enabled():
+            self._check_history(results(args[0]), results(args))
 
     def _check_history(self, written: Sequence[Any], operands: Sequence[Any]) -> None:
         """Autograd is about to give a real tensor a history, which would be made of traced ones."""
@@ -192,19 +190,21 @@ class JitTracer(ReusingTracer):
                 self.cannot_replay("writes differentiably to a tensor from outside")
 
     def _is_real(self, x: torch.Tensor) -> bool:
-        return id(x) in self.captured or not self.owns(x)
+        return id(x) in self.tracer.captured or not self.tracer.stand_ins.owns(x)
 
     # What the function did to Python's state
 
-    def writes(self, default_line: str) -> Obstacle | None:
+    def write(self) -> Obstacle | None:
         """Its first write to an attribute, item or global. One that stores a traced tensor can't even stand once."""
         changed = self.watch.changed()
         for slot in filter(self._leaks, changed):
-            self.cannot_replay(f"stores a tensor in {slot.change()}", self.watch.line_of(slot) or default_line)
+            self.cannot_replay(f"stores a tensor in {slot.change()!r}", self.watch.line_of(slot) or self.line)
         for slot in filter(self.watch.is_write, changed):
             anothers = self.watch.is_anothers(slot, self.observer.called)
-            cause = f"uses {slot.change()}, which another thread changes" if anothers else f"changes {slot.change()}"
-            return Obstacle(self.watch.line_of(slot) or default_line, cause)
+            cause = (
+                f"uses {slot.change()!r}, which another thread changes" if anothers else f"changes {slot.change()!r}"
+            )
+            return Obstacle(self.watch.line_of(slot) or self.line, cause)
         return None
 
     def _leaks(self, slot: Slot) -> bool:

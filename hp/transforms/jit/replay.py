@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from hp.compat import private
-from hp.graph import executors
-from hp.graph.program import Exchange, Program
+from hp.graph import executors, lowering
+from hp.graph.graph import Graph
+from hp.graph.program import Program
 from hp.runtime.agreement import agree
 from hp.runtime.context import state
 from hp.transforms.jit.outputs import Outputs
@@ -19,12 +20,17 @@ class Replay:
     """A program, with what `record` should hear and what ranks should compare when it runs."""
 
     def __init__(
-        self, program: Program, outputs: Outputs, fallbacks: list[str], plain: PlainSources | None, compile: bool
+        self,
+        graph: Graph,
+        program: Program,
+        outputs: Outputs,
+        fallbacks: list[str],
+        plain: PlainSources | None,
+        compile: bool,
     ) -> None:
-        self.program, self.outputs, self.fallbacks, self.plain = program, outputs, fallbacks, plain
-        self.compile, self.collectives = compile, program.collectives
-        hops = [node.target.hops[0] for node in program.nodes if isinstance(node.target, Exchange)]
-        real = [hop for hop in hops if hop.source.mesh.backend == "distributed"]
+        self.graph, self.program, self.outputs, self.compile = graph, lowering.simplified(program), outputs, compile
+        self.collectives, self.fallbacks, self.plain = graph.collectives, fallbacks, plain
+        real = [one.hops[0] for one in program.exchanges if one.hops[0].source.mesh.backend == "distributed"]
         self.widest = max(real, key=lambda hop: hop.source.mesh.count(hop.axes), default=None)  # of those that travel
 
     @functools.cached_property

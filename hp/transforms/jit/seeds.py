@@ -38,7 +38,7 @@ class Seeds:
             var = Var(tuple(real.shape), (1,), real.dtype, real.device, Storage(0))
             generator.manual_seed(next(_unlikely_seeds))
             self._tokens[generator.initial_seed()] = get_state(generator), var
-            self.emit(get_state, [generator], {}, var)
+            self.emit(get_state, generator, out=var)
 
         def afterwards() -> None:
             seed, state = generator.initial_seed(), get_state(generator)
@@ -47,7 +47,7 @@ class Seeds:
                 self.give_up("sets a generator to a state from outside")
             if method != "get_state":
                 source: Any = self._tokens[seed][1] if method == "set_state" else state
-                self.emit(set_state, [generator, source], {}, None, pinned=True)
+                self.emit(set_state, generator, source)
 
         return afterwards
 

@@ -11,10 +11,10 @@ from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Mesh
 from hp.ops.factors import wrap_dim
-from hp.runtime import manual
 from hp.runtime.context import state
 from hp.runtime.tensor import layout_or_none, wrap
 from hp.runtime.value import Variation
+from hp.transforms.shard_map import per_rank
 from hp.transforms.shard_map.primitives import Primitive, varying
 
 AxisName = str | Sequence[str]
@@ -185,7 +185,7 @@ def axis_index(axis_name: AxisName) -> torch.Tensor:
     mesh, axes = _resolve("axis_index", axis_name)
     with private.below_autograd():
         shards = [torch.full((), mesh.index(coords, axes), device=mesh.device) for coords in mesh.local_coords]
-        return wrap(manual.make(mesh, shards, Variation(frozenset(axes), frozenset(axes))))
+        return wrap(per_rank.make(mesh, shards, Variation(frozenset(axes), frozenset(axes))))
 
 
 def axis_size(axis_name: AxisName) -> int:

@@ -9,12 +9,13 @@ from hp.compat import private
 from hp.layout import Dim, Layout, Mesh
 from hp.layout.layout import VARYING
 from hp.layout.moves import Hop
-from hp.runtime import manual
-from hp.runtime import value as values
+from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of, state
+from hp.runtime.hops import run_hop
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, value_of, wrap
 from hp.runtime.value import Value, Variation
+from hp.transforms.shard_map import per_rank
 
 _REQUEST = Request("hp.shard_map")
 _TRANSPOSES = {"psum": "vary", "vary": "psum", "all_gather": "psum_scatter", "psum_scatter": "all_gather"}
@@ -64,12 +65,14 @@ class Primitive:
         mesh = self.mesh
         if self.name == "enter":
             axes = frozenset(layout.axes)
-            return manual.make(mesh, manual.for_each_rank(layout, values.read(value, layout)), Variation(axes, axes))
+            return per_rank.make(
+                mesh, per_rank.for_each_rank(layout, aliasing.read(value, layout)), Variation(axes, axes)
+            )
         shards = tuple(value.shards[mesh.slot(coords, mesh.axis_names)].clone() for coords in mesh.slots(layout.axes))
         return Value(value.operand.moved(layout), shards)
 
     def _collective(self, value: Value) -> Value:
-        mesh, axes, old = self.mesh, frozenset(self.axes), (value.root or value).variation
+        mesh, axes, old = self.mesh, frozenset(self.axes), value.memory.variation
         # all_gather's result is the same on every rank. Autograd still counts it as varying, so that its
         # transpose is one reduce_scatter.
         alike = self.name in ("psum", "pmax", "pmin")
@@ -89,8 +92,8 @@ class Primitive:
             ]
         else:
             hop = self._hop(value.layout)
-            shards = manual.for_each_rank(hop.target, values.run_hop(hop, value.shards, hop.source, hop.target))
-        return manual.make(mesh, shards, Variation(varies, differs))
+            shards = per_rank.for_each_rank(hop.target, run_hop(hop, value, hop.source, hop.target, ()).shards)
+        return per_rank.make(mesh, shards, Variation(varies, differs))
 
     def _hop(self, local: Layout) -> Hop:
         """The collective as a move of the tensor that the ranks' values make up."""
@@ -117,7 +120,8 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(x: torch.Tensor, primitive: Primitive) -> torch.Tensor:
         if state.tracer:
-            return state.tracer.step(f"hp.{primitive.name}", lambda: primitive.run(x), [x])
+            aliases = primitive.name in ("enter", "vary")
+            return state.tracer.request(f"hp.{primitive.name}", x, lambda: primitive.run(x), aliases=aliases)
         return primitive.run(x)
 
     @staticmethod
@@ -162,7 +166,7 @@ def enter_replicated(mesh: Mesh, x: torch.Tensor) -> torch.Tensor:
 
 def variation_of(x: torch.Tensor) -> Variation:
     inner = unwrap(x)[0]
-    return (inner._value.root or inner._value).variation if isinstance(inner, ShardedTensor) else Variation()
+    return inner._value.memory.variation if isinstance(inner, ShardedTensor) else Variation()
 
 
 def varying(mesh: Mesh, x: torch.Tensor, axes: Any) -> torch.Tensor:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-ABSENT = object()
+ABSENT, UNNAMED = object(), "an object"
 _table_of = object.__getattribute__
 Reader = Callable[[], Iterable[Any]]
 _BY_VALUE = (bool, int, str, bytes, range, types.MethodType, types.BuiltinMethodType)
@@ -55,10 +55,10 @@ class Slot:
         self.read, self.put_back, self.before = read, put_back, list(read())
 
     def change(self) -> str | None:
-        """What has changed, in words."""
+        """The name of what has changed."""
         now = list(self.read())
         unchanged = len(now) == len(self.before) and all(map(same, now, self.before))
-        return None if unchanged else repr(self.name)
+        return None if unchanged else self.name or UNNAMED
 
     def held(self) -> Iterable[Any]:
         return self.read()
@@ -115,8 +115,8 @@ class Named(Slot):
         if type(self.owner) is not self.kind or (
             self.is_object and _table_of(self.owner, "__dict__") is not self.table
         ):
-            return repr(self.name)
-        return next(map(repr, self._changed()), None)
+            return self.name or UNNAMED
+        return next(map(str, self._changed()), None)
 
     def held(self) -> Iterable[Any]:
         return [self.table.get(key) for key in self._changed()]
@@ -235,4 +235,4 @@ class Guard:
         found = next(filter(None, (slot.change() for slot in self.slots)), None)
         if found is None:
             self._prepare()
-        return found
+        return found and repr(found)

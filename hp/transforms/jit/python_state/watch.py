@@ -152,7 +152,7 @@ class Watch:
 
     def is_anothers(self, slot: Slot, called: Collection[int]) -> bool:
         """Whether it is another thread that has changed it. `called` has the ids of objects whose methods ran here."""
-        name, stacks = (slot.change() or "").strip("'"), sys._current_frames()
+        name, stacks = slot.change(), sys._current_frames()
         del stacks[threading.get_ident()]
         frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
         if isinstance(slot, slots.Draws):  # the observer ends a trace before it draws from Python's, but not NumPy's
@@ -167,7 +167,7 @@ class Watch:
 
     def line_of(self, slot: Slot) -> str | None:
         """Where the code changed `slot`, as far as names tell. The user's own lines come first."""
-        for name in ((slot.change() or "").strip("'"), slot.name):
+        for name in (slot.change() or "", slot.name):
             for code in sorted(self._ran, key=lambda code: not self._ran[code]):
                 if name in (lines := uses_of(code).lines):
                     return f"{code.co_filename}:{lines[name]}"

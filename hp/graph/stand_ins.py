@@ -1,0 +1,193 @@
+"""Tensors without data that stand in for real ones in a trace, and the kernels that run on them."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from hp.compat import private
+from hp.errors import ShardingError, user_line
+from hp.graph.program import Kernel, Storage, Var, free, mapped
+from hp.layout import Layout
+from hp.ops.meta import STATIC_MENDS, Operand
+from hp.ops.schema import results, schema_of
+from hp.runtime import loans
+from hp.runtime.rng.generators import undrawn
+from hp.runtime.tensor import ShardedTensor, wrap
+from hp.runtime.tracing import Policy
+from hp.runtime.value import Memory, Value, View, blank, count_write
+
+aten = torch.ops.aten
+
+
+class StandIns:
+    """A tensor from outside is *captured* when it is first used, and is an input of the trace from then on."""
+
+    def __init__(self, policy: Policy, emit: Callable[[Kernel], None]) -> None:
+        self.policy, self.emit = policy, emit
+        self.fakes = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self.captured: dict[int, tuple[torch.Tensor, Any]] = {}  # by id: the real tensor, and its Value or fake
+        self.versions: dict[int, int] = {}  # by id: the version that a captured tensor came with
+        self.grads: list[tuple[torch.Tensor, Any]] = []  # captured leaves, and the gradients that they came with
+        self.external: list[Var] = []  # all that is in the caller's memory
+        self.borrowed: set[Storage] = set()  # of constants that share their memory with NumPy arrays
+        self.notes_frees = False  # whether to record when Python lets go of memory
+        self._bases: dict[Any, tuple[torch.Tensor, Any]] = {}  # with the real storage, so that no other gets its id
+        self._memories: dict[Memory, Memory] = {}
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """In this block, this thread sees the stand-in as the value of each captured tensor."""
+        try:
+            for x, _ in self.captured.values():
+                if isinstance(x, ShardedTensor):
+                    loans.lend(x, self)
+            yield
+        finally:
+            for x, _ in self.captured.values():
+                loans.give_back(x, self)
+
+    @contextlib.contextmanager
+    def _unrecorded(self) -> Iterator[None]:
+        with private.no_modes(), private.below_autograd(), self.fakes:
+            yield
+
+    def fake(self, real: torch.Tensor) -> torch.Tensor:
+        """A stand-in for a plain tensor. Stand-ins share memory where the real ones do."""
+        with private.no_modes(), private.below_autograd():
+            storage, key = real.untyped_storage(), (private.storage_id(real), real.dtype)
+            size, device = storage.nbytes() // real.dtype.itemsize, self.policy.device_for(real.device)
+            with self.fakes:
+                if key not in self._bases:
+                    self._bases[key] = torch.empty(size, dtype=real.dtype, device=device), storage
+                fake = self._bases[key][0].as_strided(real.shape, real.stride(), real.storage_offset())
+        if real.is_conj() or real.is_neg():
+            self.policy.inexact("uses a lazy conjugate or negation from outside")
+        self.declare(fake, external=True)
+        return fake
+
+    def _value_for(self, real: Value) -> Value:
+        shards = tuple(map(self.fake, real.shards))
+        operand = Operand(real.layout, real.operand.stride, shards[0].device)
+        if isinstance(real, View) or real.memory in self._memories:
+            memory = self._memories.setdefault(real.memory, Memory(real.memory.operand, ()))
+            return View(operand, shards, real.offset, memory)
+        new = Value(operand, shards, real.offset)
+        self._memories[real.memory] = new.memory
+        return new
+
+    def of(self, x: torch.Tensor) -> torch.Tensor:
+        """A new tensor that stands for an argument."""
+        new = wrap(self._value_for(x._value)) if isinstance(x, ShardedTensor) else self.fake(x)
+        return new.requires_grad_(x.requires_grad)
+
+    def blank(self, like: Layout | torch.Tensor) -> torch.Tensor:
+        """An input that has nothing but a layout, or the shape of a plain tensor."""
+        with self._unrecorded():
+            value = blank(Operand(like), torch.empty(0, device=like.mesh.device)) if isinstance(like, Layout) else None
+            shards = value.shards if value else (torch.empty(like.shape, dtype=like.dtype, device=like.device),)  # type: ignore[union-attr]
+        for shard in shards:
+            self.declare(shard, external=True)
+        return wrap(value) if value else shards[0]
+
+    def arrivals(self, layout: Layout, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """What a collective gives. Anything made from one of its operands would be taken for a constant if that is."""
+        with self._unrecorded():
+            return blank(Operand(layout), torch.empty(0, device=device)).shards
+
+    def owns(self, x: torch.Tensor) -> bool:
+        inner = x._value.shards[0] if isinstance(x, ShardedTensor) else x
+        return isinstance(inner, private.FakeTensor) and inner.fake_mode is self.fakes
+
+    def is_input(self, x: torch.Tensor) -> bool:
+        return id(x) in self.captured or not self.owns(x) or vars(x).get("is_argument", False)
+
+    def adopt(self, x: torch.Tensor) -> torch.Tensor:
+        """The tensor to trace with: for a plain one from outside, its stand-in."""
+        if self.owns(x):
+            return x
+        if id(x) not in self.captured:
+            if isinstance(x._value.shards[0] if isinstance(x, ShardedTensor) else x, private.FakeTensor):
+                raise ShardingError(
+                    f"a tensor from another trace is used here ({user_line()}). "
+                    "Return it from the traced function instead."
+                )
+            self.captured[id(x)] = x, self._value_for(x._value) if isinstance(x, ShardedTensor) else self.fake(x)
+            with private.no_torch_function_at_all():
+                self.versions[id(x)] = private.version(x)
+                if x.is_leaf and x.requires_grad:
+                    self.grads.append((x, x.grad))
+            if isinstance(x, ShardedTensor):
+                loans.lend(x, self)
+        return x if isinstance(x, ShardedTensor) else self.captured[id(x)][1]
+
+    def forget_arguments(self) -> None:
+        """Let go of the caller's memory."""
+        for table in (self.grads, self._bases, self._memories):
+            table.clear()
+
+    def declare(self, fake: torch.Tensor, external: bool = False) -> Var:
+        if fake.layout != torch.strided:
+            raise ShardingError(
+                f"{user_line()} makes a sparse tensor or gradient, which {self.policy.name} can't trace. "
+                "Use a dense one, as with nn.Embedding's sparse=False."
+            )
+        with private.no_modes(), private.below_autograd():
+            memory: Any = fake.untyped_storage()
+            if not hasattr(memory, "record"):
+                memory.record = Storage(memory.nbytes(), external)
+                if self.notes_frees and not external:
+                    weakref.finalize(memory, self.emit, Kernel(free, (memory.record,)))
+            place = memory.record, int(fake.storage_offset()), fake.is_conj() or fake.is_neg()
+            var = vars(fake)["variable"] = Var(tuple(fake.shape), fake.stride(), fake.dtype, fake.device, *place)
+        if external:
+            self.external.append(var)
+        return var
+
+    def var(self, x: torch.Tensor) -> Var:
+        return vars(self.adopt(x))["variable"]
+
+    def constant(self, real: torch.Tensor) -> torch.Tensor:
+        with self.fakes:
+            fake = aten.lift_fresh.default(real)
+        self.emit(Kernel(aten.clone.default, (real.clone(),), {}, var := self.declare(fake)))
+        if type(real) is torch.Tensor and not real.untyped_storage().resizable():
+            self.borrowed.add(var.storage)
+        return fake
+
+    def run(self, op: Any, args: Any, kwargs: Any, written: list[torch.Tensor], draws: bool) -> Any:
+        """Run an op on plain tensors, and record it as a kernel."""
+        schema, mine = schema_of(op), list(map(self.adopt, written))
+        args, kwargs = mapped(self.adopt, (args, kwargs), torch.Tensor)
+        var_args, var_kwargs = mapped(self.var, (tuple(args), kwargs), torch.Tensor)
+        try:
+            with self.fakes, undrawn() if draws else contextlib.nullcontext():  # without a fake kernel, torch runs it
+                out = op(*args, **kwargs)
+                if op in STATIC_MENDS:
+                    out = STATIC_MENDS[op](out, schema.bind(args, kwargs))
+        except private.NEEDS_DATA:
+            return self.policy.without_data(op, args)
+        except private.NO_META as error:
+            raise ShardingError(
+                f"{user_line()} calls {op}, which can't run without data ({error}). Give it a fake kernel, "
+                f"or call it outside {self.policy.name}."
+            ) from None
+        if op in (aten.detach.default, aten.alias.default):
+            vars(out).update(variable=var_args[0], _symbol=vars(args[0]).get("_symbol"))
+        elif schema.reshapes_self and schema.functional and schema.name not in ("resize_", "resize_as_", "set_"):
+            self.emit(Kernel(schema.functional, var_args, var_kwargs, self.declare(out)))
+        elif schema.reshapes_self or any(self.var(x).shape != x.shape for x in mine):
+            self.policy.inexact("resizes a plain tensor")  # a variable keeps its shape and its memory
+            for x in mine:
+                self.declare(x)
+        elif torch.Tag.data_dependent_output not in op.tags:  # otherwise it has read a constant
+            made = mapped(lambda x: None if any(x is m for m in mine) else self.declare(x), out, torch.Tensor)
+            silent = not mine and not any(isinstance(x, torch.Tensor) for x in results(out))
+            storages = tuple(self.var(x).storage for x in mine)
+            self.emit(Kernel(op, var_args, var_kwargs, made, writes=storages, pinned=draws or silent))
+        for x in mine:
+            count_write(x)
+        own = dict(zip(map(id, mine), written))
+        return mapped(lambda x: own.get(id(x), x), out, torch.Tensor)

@@ -1,0 +1,104 @@
+"""Carrying out Steps: an op that is run as others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hp.compat import private
+from hp.layout import Layout, Mesh
+from hp.ops.factors import Kernel, Steps
+from hp.ops.meta import Operand
+from hp.ops.schema import Args, Kwargs, Schema, pack, results
+from hp.runtime import aliasing
+from hp.runtime.context import on_behalf_of
+from hp.runtime.runners.call import Call
+from hp.runtime.runners.lanes import Here, lanes_of
+from hp.runtime.tensor import ShardedTensor, whole, wrap
+from hp.runtime.value import Memory, Plain, Value, View, blank
+
+
+class Run:
+    """The first argument of Steps; see `hp.ops.factors.Run`."""
+
+    def __init__(self, schema: Schema, bound: Kwargs, mesh: Mesh) -> None:
+        self.schema, self.op, self.bound, self.mesh = schema, schema.op, bound, mesh
+
+    def value(self, x: torch.Tensor) -> Value:
+        return x._value if isinstance(x, ShardedTensor) else Plain(x, self.mesh)
+
+    def layout(self, x: torch.Tensor) -> Layout:
+        return self.value(x).layout.fetched
+
+    def move(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+        value = self.value(x)
+        if layout is value.layout:
+            return x
+        # It may share memory, so it must not be returned as a new tensor.
+        return wrap(View(value.operand.moved(layout), aliasing.read(value, layout), 0, value.memory))
+
+    def local(self, kernel: Kernel, outs: Layout | Sequence[Layout], *operands: Any) -> Any:
+        layouts, local = [outs] if isinstance(outs, Layout) else list(outs), list(operands)
+        ins = [self.layout(x) if isinstance(x, torch.Tensor) else None for x in operands]
+        shards = {i: aliasing.read(self.value(operands[i]), layout) for i, layout in enumerate(ins) if layout}
+        lanes, makers = lanes_of(ins, layouts)
+        made = []
+        for lane in lanes:
+            for i, slot in zip(shards, lane.slots):
+                local[i] = shards[i][slot]
+            made.append(results(kernel(Here(lane, self.schema, (), self.bound), *local)))
+            for layout, shape, shard in zip(layouts, lane.shapes, made[-1], strict=True):
+                assert (shard.shape, shard.dtype) == (shape, layout.dtype), (
+                    f"{self.op}: {shard.dtype} {shard.shape} is no shard of {layout}"
+                )
+        new = [
+            wrap(Value(Operand(layout, None, made[0][k].device), tuple(made[lane][k].contiguous() for lane in lanes)))
+            for k, (layout, lanes) in enumerate(zip(layouts, makers))
+        ]
+        return new[0] if isinstance(outs, Layout) else new
+
+    def read(self, x: torch.Tensor) -> Any:
+        return x.tolist() if not isinstance(x, ShardedTensor) else whole(x).tolist()
+
+    def call(self, /, *operands: Any, **changes: Any) -> Any:
+        return self.schema.call(self.bound, operands, changes)
+
+
+class Stepwise:
+    def __init__(self, call: Call, steps: Steps, outs: Any) -> None:
+        self.call, self.steps, self.is_composite = call, steps, private.is_composite(call.op)
+        self.wanted = None  # for each result that is a new tensor: the shape, dtype and strides that torch gives it
+        if outs is not NotImplemented and not call.schema.is_view and not call.schema.written:
+            self.wanted = [isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.stride()) for x in results(outs)]
+
+    def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
+        call, schema = self.call, self.call.schema
+        slots = schema.operands(bound := schema.bind(args, kwargs))
+        if not self.is_composite:  # those may return an argument itself
+            for i, value in zip(call.present, operands):
+                slots[i] = slots[i] if isinstance(slots[i], ShardedTensor) else wrap(value)
+        run = Run(schema, schema.with_operands(bound, slots), call.mesh)
+        with on_behalf_of(call.op, call.layouts, inside=True):
+            result = self.steps.fn(run, *slots)
+            if self.wanted:
+                taken, pairs = {value.memory for value in operands}, zip(results(result), self.wanted, strict=True)
+                result = pack(result, (_conformed(run, x, want, taken) for x, want in pairs))
+        return call.returning(args, kwargs, result)
+
+
+def _conformed(run: Run, x: Any, want: Any, taken: set[Memory]) -> Any:
+    """A result as torch would give it: of its dtype, with its strides, and in no memory that is `taken`."""
+    if not want or x is None:
+        return x
+    shape, dtype, stride = want
+    assert x.shape == shape, f"{run.op} gave shape {x.shape}, not {shape}"
+    value = run.value(x if x.dtype == dtype else x.to(dtype))
+    turned = any(size > 1 and a != b for size, a, b in zip(shape, value.operand.stride, stride))
+    if turned or value.memory.link or value.layout.owners or value.memory in taken:
+        new = blank(Operand(value.layout.fetched, stride, value.operand.device), value.shards[0])
+        return wrap(aliasing.fill(new, aliasing.read(value, new.layout)))
+    new = Value(Operand(value.layout, stride, value.operand.device), value.shards)
+    if done := value.known():
+        new.remember(done)
+    taken.add(value.memory)
+    return wrap(new)
