@@ -31,12 +31,29 @@ def test_every_public_name_has_an_example_that_runs(name):
     assert tried and not failed
 
 
-def test_the_readme_example_runs(capsys):
-    code, printed = re.search(
-        r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S
-    ).groups()
-    exec(code, {})
-    assert capsys.readouterr().out == printed
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/writing-rules.md", "docs/graph.md"])
+def test_a_page_prints_what_it_shows(page, capsys):
+    """Its Python blocks run in order, as one file. A text block after one has what that prints."""
+    blocks = re.findall(r"```python\n(.*?)```(?:\s+```text\n(.*?)```)?", (ROOT / page).read_text(), re.S)
+    names = {}
+    for code, printed in blocks:
+        exec(compile(code, "example.py", "exec"), names)
+        assert capsys.readouterr().out == printed
+    assert any(printed for _, printed in blocks)
+
+
+def test_every_patch_to_torch_is_listed():
+    functions = ast.parse((ROOT / "hp/compat/patches.py").read_text()).body
+    patches = {node.name for node in functions if isinstance(node, ast.FunctionDef) and node.name[0] != "_"}
+    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/patches.md").read_text(), re.M)) == patches
+
+
+def test_the_manual_names_only_files_that_exist():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
+            assert (page.parent / link).exists(), (page, link)
+        for path in re.findall(r"`([\w/]+/(?:\w+\.py)?)`", page.read_text()):
+            assert any(ROOT.glob(f"[ht]*/**/{path}")) or (ROOT / path).exists(), (page, path)
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it lists the ops of the pinned torch")

@@ -60,15 +60,15 @@ PINNED = {
     ("data", "inference"): ("2 all_reduce@x", 8, 705936),
     ("data", "functional"): ("3 all_reduce@x", 558088, 1674640),
     ("fsdp", "eager"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 915480),
-    ("fsdp", "jit"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 1473560),
+    ("fsdp", "jit"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 915480),
     ("fsdp", "inference"): ("11 all_gather@x, 2 all_reduce@x", 279048, 492432),
     ("fsdp", "functional"): ("21 all_gather@x, 2 all_reduce@x, 11 reduce_scatter@x", 812552, 971792),
     ("tensor", "eager"): ("12 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 805016),
-    ("tensor", "jit"): ("2 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 805016),
+    ("tensor", "jit"): ("2 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 755864),
     ("tensor", "inference"): ("1 all_reduce@x, 1 all_reduce@xy, 5 all_reduce@y", 74122, 365968),
     ("tensor", "functional"): ("2 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y", 427594, 839056),
-    ("sequence", "eager"): ("21 all_gather@y, 9 all_reduce@x, 4 all_reduce@xy, 11 reduce_scatter@y", 1140236, 829816),
-    ("sequence", "jit"): ("21 all_gather@y, 1 all_reduce@x, 3 all_reduce@xy, 11 reduce_scatter@y", 1140236, 1386872),
+    ("sequence", "eager"): ("21 all_gather@y, 9 all_reduce@x, 4 all_reduce@xy, 11 reduce_scatter@y", 1140236, 756088),
+    ("sequence", "jit"): ("21 all_gather@y, 1 all_reduce@x, 3 all_reduce@xy, 11 reduce_scatter@y", 1140236, 743800),
     ("sequence", "inference"): ("10 all_gather@y, 2 all_reduce@xy, 1 reduce_scatter@y", 290828, 443792),
     ("sequence", "functional"): (
         "21 all_gather@y, 1 all_reduce@x, 3 all_reduce@xy, 11 reduce_scatter@y",
@@ -83,7 +83,7 @@ PINNED = {
     ("fsdp and tensor", "jit"): (
         "21 all_gather@x, 1 all_reduce@x, 1 all_reduce@xy, 9 all_reduce@y, 11 reduce_scatter@x",
         555082,
-        936600,
+        607896,
     ),
     ("fsdp and tensor", "inference"): (
         "11 all_gather@x, 1 all_reduce@x, 1 all_reduce@xy, 5 all_reduce@y",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedOperatorException,
 )
+from torch.distributed import distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_modes
 
@@ -48,6 +50,10 @@ is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 unwrap_once = _C._functorch.get_unwrapped
 is_batched = _C._functorch.is_batchedtensor
 batch_dim = _C._functorch.maybe_get_bdim
+functorch_level = _C._functorch.maybe_current_level
+storage_id, all_ops = _C._storage_address, _C._dispatch_get_all_op_names
+schema, fast = operator.attrgetter("_schema"), operator.attrgetter("_op")  # the second is an op without a Python frame
+default_store, abort_job = distributed_c10d._get_default_store, distributed_c10d._abort_process_group
 PRINT_OPTIONS, print_options = torch._tensor_str.PRINT_OPTS, torch._tensor_str.printoptions
 
 # Autograd hands torch's thread state to its own threads. An entry that is left when a thread ends can deadlock the
@@ -63,27 +69,14 @@ else:
     drop_from_thread_state = lambda key: vars(_entries).pop(key, None)
 
 
-def schema(op: Op) -> Any:
-    return op._schema
-
-
 def canonical(op: Op) -> Op:
     """A custom op that is defined again, as in a notebook, gets a second object when the old definition is freed."""
     definition = torch._library.custom_ops.OPDEFS.get(op._name)
     return definition._opoverload if definition else op
 
 
-def fast(op: Op) -> Callable[..., Any]:
-    """The op without its Python frame."""
-    return op._op
-
-
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return _C._storage_address(tensor)
 
 
 def sequence_nr(node: Any) -> int:
@@ -92,10 +85,6 @@ def sequence_nr(node: Any) -> int:
 
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
-
-
-def all_ops() -> list[str]:
-    return _C._dispatch_get_all_op_names()
 
 
 def has_kernel(op: Op) -> bool:
@@ -163,19 +152,11 @@ def has_saved_tensor_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
-def abort_job() -> None:
-    torch.distributed.distributed_c10d._abort_process_group()
-
-
 # torch 2.13 renamed these two, and warns of the old names.
 all_gather = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
 reduce_scatter = getattr(torch.distributed, "reduce_scatter_single", torch.distributed.reduce_scatter_tensor)
 # Newer versions connect NCCL when the job starts, and not at its first collective on a GPU.
-NCCL_CONNECTS_AT_ONCE = hasattr(torch.distributed.distributed_c10d, "_nccl2_device")
+NCCL_CONNECTS_AT_ONCE = hasattr(distributed_c10d, "_nccl2_device")
 is_forked_from_cuda = torch.cuda._is_in_bad_fork
 
 
@@ -246,10 +227,6 @@ def inductor(
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
-
-
-def functorch_level() -> int | None:
-    return _C._functorch.maybe_current_level()
 
 
 def is_internal(func: Any) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hp.compat import private
-from hp.display.picture import rank_at
 from hp.display.words import printable
 from hp.layout import Coords, Dim
 from hp.runtime.context import state
@@ -57,7 +56,7 @@ def _simulated(value: Value) -> Iterator[str]:
     shown = terms[: 4 if layout.numel <= 32 else 1]
     for at in shown:
         if layout.pending:
-            yield f"rank {rank_at(mesh, at)} holds:" if layout.is_manual else f"the term at {_named(at)}:"
+            yield f"rank {mesh.rank_at(at)} holds:" if layout.is_manual else f"the term at {_named(at)}:"
         yield _assembled(value, at | dict(layout.owners))
     if len(terms) > len(shown):
         yield f"and {len(terms) - len(shown)} more"
@@ -75,7 +74,7 @@ def _distributed(value: Value) -> Iterator[str]:
             for dim in layout.dims
         )
         term = "one term of " * (bool(layout.pending) and not layout.is_manual)
-        yield f"rank {rank_at(mesh, here)} holds" + (":" if layout.is_manual else f" {term}[{', '.join(spans)}]:")
+        yield f"rank {mesh.rank_at(here)} holds" + (":" if layout.is_manual else f" {term}[{', '.join(spans)}]:")
     yield str(value.shards[0].detach())
 
 

@@ -61,10 +61,6 @@ def _coords(place: int, axes: Sequence[str], counts: Sequence[int]) -> Coords:
     return dict(zip(axes, _digits(place, counts)))
 
 
-def rank_at(mesh: Mesh, coords: Coords) -> int:
-    return mesh.ranks[mesh.index(coords, mesh.axis_names)]
-
-
 def _bands(strips: Sequence[Strip], most: int) -> list[Band | None]:
     """Several strips nest, the first being major."""
 
@@ -95,11 +91,11 @@ def of_mesh(mesh: Mesh) -> Picture:
         return Strip(axis, count, lambda index: Band(str(index), 1, {axis: index}))
 
     def block(coords: Coords, _: bool) -> Block:
-        return Block(str(rank_at(mesh, coords)), mesh.index(coords, mesh.axis_names))
+        return Block(str(mesh.rank_at(coords)), mesh.index(coords, mesh.axis_names))
 
     where = {
         "simulated": "simulated in this process",
-        "distributed": f"a process each; this is rank {rank_at(mesh, mesh.local_coords[0])}",
+        "distributed": f"a process each; this is rank {mesh.rank_at(mesh.local_coords[0])}",
         "abstract": "abstract: layouts only",
     }[mesh.backend]
     sizes = ", ".join(f"{axis}={count}" for axis, count in zip(mesh.axis_names, mesh.shape))
@@ -144,7 +140,7 @@ def _holders(layout: Layout, coords: Coords) -> str:
     most = 2 if mesh.count(copies) > 1 and mesh.count(pending) > 1 else 4
 
     def term(at: Coords) -> str:
-        return ",".join(_along(mesh, copies, lambda copy: str(rank_at(mesh, coords | at | copy)), most))
+        return ",".join(_along(mesh, copies, lambda copy: str(mesh.rank_at(coords | at | copy)), most))
 
     terms, kinds = _along(mesh, list(pending), term, most), "/".join(dict.fromkeys(pending.values()))
     joiner = {"": "", "sum": " + ", "prod": " * ", "varying": " | "}.get(kinds)
@@ -173,7 +169,7 @@ def _size_notes(layout: Layout) -> Iterator[str]:
     filled = math.prod(_sizes(factor)[1] for factor in factors) * mesh.size // mesh.count(layout.split_axes)
     if filled < mesh.size:
         named = mesh.coords(mesh.axis_names) if mesh.size <= _MOST_LISTED and filled else []
-        ranks = ", ".join(map(str, sorted(rank_at(mesh, at) for at in named if 0 in layout.local_shape(at))))
+        ranks = ", ".join(map(str, sorted(mesh.rank_at(at) for at in named if 0 in layout.local_shape(at))))
         yield f"Empty on {mesh.size - filled:,} of {counted(mesh.size, 'rank')}{f': {ranks}' * bool(ranks)}."
 
 

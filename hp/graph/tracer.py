@@ -221,7 +221,8 @@ class Tracer(private.TorchDispatchMode):
     def move(self, hop: Hop, entry: Collective | None, value: Value, run: Callable[[], Value]) -> Value:
         """A hop is a node of its own. It goes in front of the op that needs it, or else parts that op in two."""
         source = self.symbols.find(value) if self.open else self.symbol(value)
-        if self.open and (not source or self._has_begun or not set(self.open.writes).isdisjoint(source.buffers)):
+        # An op may have written to a plain operand by kernels alone.
+        if self.open and (not source or self._has_begun or (self.open.writes and not source.layout)):
             source = self._part(self.open, value, source)
         assert source
         op, self.open = self.open, self._start(Kind.MOVE, Move((hop,), entry), (source,), {})

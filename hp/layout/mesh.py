@@ -177,6 +177,9 @@ class Mesh(Frozen):
             place = place * count + coords[axis]
         return place
 
+    def rank_at(self, coords: dict[str, int]) -> int:
+        return self.ranks[self.index(coords, self.axis_names)]
+
     def slots(self, axes: Sequence[str]) -> list[dict[str, int]]:
         """A rank for each shard that this process stores, if they differ along `axes`. Replicas are stored once."""
         if self.backend != "simulated":

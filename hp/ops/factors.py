@@ -9,26 +9,32 @@ import torch
 
 from hp.compat.private import Op
 from hp.errors import ShardingError
-from hp.layout import Coords, Layout
+from hp.layout import Layout
 from hp.layout.spec import KINDS
+from hp.ops.lanes import Lane
+from hp.ops.schema import Args, Kwargs, Schema
 
 Kernel = Callable[..., Any]
 ANY = KINDS
 
 
-class Here(Protocol):
-    """A kernel's first argument: the rank that it runs for. The others are that rank's shards, one an operand."""
+class Here:
+    """A kernel's first argument: the rank that it runs for. The others are that rank's shards, one an operand.
 
-    coords: Coords
-    ins: Sequence[Any]  # the operands' layouts, after their moves
-    outs: Sequence[Any]  # the results' layouts
+    ins: the operands' layouts, after their moves. outs: the results' layouts. shape: the first result's local shape.
+    """
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The local shape of the first result."""
+    __slots__ = ("coords", "ins", "outs", "shape", "_call")
+
+    def __init__(self, lane: Lane, schema: Schema, args: Args, kwargs: Kwargs) -> None:
+        self.coords, _, self.ins, self.outs, shapes, _ = lane
+        self.shape: tuple[int, ...] = shapes[0] if shapes else ()
+        self._call = schema, args, kwargs
 
     def call(self, /, *operands: Any, **changes: Any) -> Any:
         """The op itself on these operands, with some static arguments changed by name."""
+        schema, args, kwargs = self._call
+        return schema.call(schema.bind(args, kwargs), operands, changes)
 
 
 class Run(Protocol):

@@ -87,11 +87,8 @@ def _item_by_item(call: Call, run: Run) -> Run:
         several = len(args[0]) > 1 and all(len(item) == len(args[0]) for item in args if type(item) is list)
         if not several or not any(value.memory.link or value.operand.layout.owners for value in operands):
             return run(args, kwargs, operands)
-        bound = schema.bind(args, kwargs)
-        lists = {name: item for name, item in bound.items() if type(item) is list or name == "scalars"}
         with on_behalf_of(call.op, call.layouts, inside=True):
-            for i in range(len(args[0])):
-                schema.call(bound | {name: item[i : i + 1] for name, item in lists.items()})
+            return meshes.by_groups(schema, [[i] for i in range(len(args[0]))], args, kwargs)
 
     return writing
 

@@ -38,7 +38,7 @@ def _collective(hop: Hop, shards: Shards, order: tuple[int, ...], entry: Collect
     mesh = hop.source.mesh
     check = agree.before_collective(mesh, hop.axes)
     agree.on_collective([hop], state.op)
-    shards = backend_of(mesh).start(hop, shards)()
+    shards = backend_of(mesh).start([hop], [shards])()[0]
     if check:
         check()
     return shards

@@ -1,6 +1,7 @@
 """The differentiable move: between two layouts, or between a plain tensor and a layout."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 
@@ -18,7 +19,8 @@ from hp.runtime.tensor import ShardedTensor, layout_or_none, value_of, wrap
 from hp.runtime.value import Plain, Value
 
 
-class Request(NamedTuple):
+@dataclasses.dataclass(frozen=True)  # torch.func would take a NamedTuple apart
+class Request:
     name: str  # the hp function that asks
     linked: bool = False  # writes to the result reach the source, and the other way round
     src: int | None = None  # the global rank whose plain tensor counts
@@ -36,7 +38,7 @@ def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tens
             "mesh, spec)."
         )
     if private.in_functorch() or private.in_forward_ad() or (x.requires_grad and torch.is_grad_enabled()):
-        return _Move.apply(x, source, target, _Opaque(request))
+        return _Move.apply(x, source, target, request)
     return _moved(x, target, request)
 
 
@@ -104,22 +106,15 @@ def _placed(plain: Value, target: Layout, src: int | None) -> Value:
     return Value(Operand(target, new.operand.stride, mesh.device), tuple(shard.to(mesh.device) for shard in new.shards))
 
 
-class _Opaque:
-    """Keeps torch.func from taking a request apart as a tree."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-
-
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(x: torch.Tensor, source: Layout | None, target: Layout | None, how: _Opaque) -> torch.Tensor:
-        return _moved(x, target, how.request)
+    def forward(x: torch.Tensor, source: Layout | None, target: Layout | None, request: Request) -> torch.Tensor:
+        return _moved(x, target, request)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        x, ctx.source, ctx.target, how = inputs
-        ctx.request, ctx.device, ctx.is_leaf = Request(how.request.name), x.device, x.is_leaf
+        x, ctx.source, ctx.target, request = inputs
+        ctx.request, ctx.device, ctx.is_leaf = Request(request.name), x.device, x.is_leaf
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
@@ -137,12 +132,12 @@ class _Move(torch.autograd.Function):
         return moved.clone() if moved is tangent else moved
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, x: torch.Tensor, source: Any, target: Layout | None, how: _Opaque) -> Any:
+    def vmap(info: Any, in_dims: Any, x: torch.Tensor, source: Any, target: Layout | None, request: Request) -> Any:
         dim, now = in_dims[0], layout_or_none(x)
         if target is not None:  # the batch keeps the axes that the target leaves free
             batch = now.dims[dim].without(target.axes) if now else Dim.whole(x.shape[dim])
             target = target.replace(dims=[*target.dims[:dim], batch, *target.dims[dim:]])
-        return move(x, target, how.request), dim
+        return move(x, target, request), dim
 
 
 def keep_gradient_layout(x: torch.Tensor) -> None:

@@ -16,40 +16,19 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.runtime.context import state
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap
-from hp.transforms.infer import infer
+from hp.transforms.guessing import Guessing
 
 
-class _Uses(private.TorchDispatchMode):
-    """Notes the tensors from outside that a block uses, and that want a gradient."""
+class _DryRun(Guessing):
+    """A function, traced to see which tensors from outside it uses."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: dict[int, torch.Tensor] = {}
-        self.made: dict[int, torch.Tensor] = {}
-        self.sharded = False  # whether it used any sharded tensor
-        self.structure: Any = None  # of the block's result
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in trees.tensors((args, kwargs)):
-            self.sharded |= isinstance(x, ShardedTensor)
-            if x.requires_grad and id(x) not in self.made:
-                self.found[id(x)] = x
-        out = op(*args, **kwargs or {})
-        self.made.update({id(x): x for x in trees.tensors(out)})
-        return out
-
-
-def _dry_run(fn: Callable[..., Any], args: Sequence[Any]) -> _Uses:
-    uses = _Uses()
-
-    def run() -> None:
-        with uses:
-            uses.structure = private.pytree.tree_structure(fn(*args))
-
-    # If it can't run to its end without data, what it has used so far must do.
-    with contextlib.suppress(ShardingError), torch.no_grad(), private.no_cast_cache():
-        infer(run)
-    return uses
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        super().__init__(2)
+        self.structure: Any = None  # of its result
+        # If it can't run to its end without data, what it has used so far must do.
+        with contextlib.suppress(ShardingError), torch.no_grad(), private.no_cast_cache(), self.tracing():
+            self.structure = private.pytree.tree_structure(fn(*args))
+        self.used = [x for x, _ in self.tracer.captured.values()]
 
 
 class _Depending(torch.autograd.Function):
@@ -71,7 +50,7 @@ def _with_zero_gradients(out: Any, operands: Sequence[Any], skipped: Sequence[Ca
         return out
     others = {id(x): x for x in trees.tensors(operands) if x.requires_grad}
     for fn in skipped:
-        others |= _dry_run(fn, operands).found
+        others |= {id(x): x for x in _DryRun(fn, operands).used if x.requires_grad}
 
     def depending(x: torch.Tensor) -> torch.Tensor:
         return _Depending.apply(x, *others.values()) if x.is_floating_point() or x.is_complex() else x
@@ -80,7 +59,7 @@ def _with_zero_gradients(out: Any, operands: Sequence[Any], skipped: Sequence[Ca
 
 
 def _cond(pred: torch.Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
-    if state.tracer and _in_dry_run():
+    if state.tracer and isinstance(state.tracer.policy, _DryRun):
         if_false(*operands)
         return if_true(*operands)
     if state.tracer:
@@ -95,7 +74,7 @@ def _cond(pred: torch.Tensor, if_true: Callable[..., Any], if_false: Callable[..
 
 def _while_loop(test: Callable[..., Any], body: Callable[..., Any], start: Any, _: Any) -> Any:
     """`start` is flat, and the two functions take it so."""
-    if state.tracer and _in_dry_run():
+    if state.tracer and isinstance(state.tracer.policy, _DryRun):
         return body(*start)
     if state.tracer:
         state.tracer.policy.cannot_replay("calls torch.while_loop, whose length depends on data")
@@ -107,7 +86,7 @@ def _while_loop(test: Callable[..., Any], body: Callable[..., Any], start: Any, 
     if structure is not None:
         return _with_zero_gradients(structure.unflatten(carried), start, [test])
     copies = trees.map_tensors(torch.clone, tuple(start))
-    structure = _dry_run(body, start).structure
+    structure = _DryRun(body, start).structure
     return _with_zero_gradients(structure.unflatten(copies) if structure else copies, start, [test, body])
 
 
@@ -115,10 +94,6 @@ def _as_bool(pred: Any) -> bool:
     if isinstance(pred, bool) or (isinstance(pred, torch.Tensor) and not pred.ndim and pred.dtype == torch.bool):
         return bool(pred)
     raise RuntimeError(f"cond_fn must return a boolean scalar tensor or a boolean but got {pred}")
-
-
-def _in_dry_run() -> bool:
-    return any(isinstance(mode, _Uses) for mode in private.dispatch_modes())
 
 
 def run(name: str, args: Any, compiled: Callable[[], Any]) -> Any:
@@ -131,6 +106,6 @@ def run(name: str, args: Any, compiled: Callable[[], Any]) -> Any:
     except private.compiler_error():
         # The functions may use sharded tensors that they were not passed, such as a module's weights.
         *functions, operands = args[1:] if name == "cond" else args[:3]
-        if not any(_dry_run(fn, operands).sharded for fn in functions):
+        if not any(isinstance(x, ShardedTensor) for fn in functions for x in _DryRun(fn, operands).used):
             raise
     return in_python(*args)

@@ -23,7 +23,7 @@ def starter(exchange: Exchange) -> Callable[..., Any]:
 
     def start(shards: Any) -> Any:
         agree.on_collective(exchange.hops, entry.op)
-        return backend_of(mesh).start_all(exchange.hops, shards, exchange.spare, label)
+        return backend_of(mesh).start(exchange.hops, shards, exchange.spare, label)
 
     return start
 

@@ -12,6 +12,8 @@ from hp.layout.boxes import Piece
 from hp.layout.moves import Hop
 from hp.runtime.shards import Shards, combine, put
 
+Wait = Callable[[], list[Shards]]  # waits for a collective, and gives new contiguous shards for each hop
+
 
 class Transfer(NamedTuple):
     peer: Coords
@@ -82,18 +84,12 @@ class Backend(abc.ABC):
         self.mesh = mesh
 
     @abc.abstractmethod
-    def start(self, hop: Hop, shards: Shards, spare: bool = False) -> Callable[[], Shards]:
-        """Begin a collective; the result waits for it, and gives new contiguous shards.
+    def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
+        """Begin one collective, or all_reduces that may travel as one.
 
         spare: nobody needs `shards` afterwards, so they may be written and returned.
+        label: on whose behalf it runs, for errors.
         """
-
-    def start_all(
-        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool, label: str
-    ) -> Callable[[], list[Shards]]:
-        """Begin one collective, or all_reduces that may travel as one. `label` says on whose behalf, for errors."""
-        waits = [self.start(hop, mine, spare) for hop, mine in zip(hops, shards)]
-        return lambda: [wait() for wait in waits]
 
     @abc.abstractmethod
     def compare_notes(self, note: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from hp.errors import ShardingError, user_line
 from hp.layout import Coords, Mesh, boxes
 from hp.layout.moves import Hop
 from hp.runtime.backends import job
-from hp.runtime.backends.base import Backend, arrivals, assemble, transfers
+from hp.runtime.backends.base import Backend, Wait, arrivals, assemble, transfers
 from hp.runtime.context import MAIN, state, this_thread
 from hp.runtime.shards import Shards, combine, take
 
@@ -122,12 +122,9 @@ class Distributed(Backend):
         self.polls = not self.is_fake and hasattr(os, "sched_yield")
         _Driver.is_this_thread()
 
-    def rank(self, coords: Coords) -> int:
-        return self.mesh.ranks[self.mesh.index(coords, self.mesh.axis_names)]
-
     def members(self, axes: Sequence[str], around: Coords) -> list[int]:
         """The global ranks along `axes`, ascending, which is how a process group numbers them."""
-        return sorted(self.rank(around | coords) for coords in self.mesh.coords(axes))
+        return sorted(self.mesh.rank_at(around | coords) for coords in self.mesh.coords(axes))
 
     def is_private(self, device: torch.device) -> bool:
         """Whether this thread's tensors on `device` travel in gloo groups of hp's own, not in the job's."""
@@ -171,18 +168,12 @@ class Distributed(Backend):
     def gave_up(self, what: str, label: str, error: Exception) -> ShardingError:
         label = label or f"{state.op or 'hp'} ({user_line()})"
         return ShardingError(
-            f"rank {self.rank(self.coords)} gave up on {what} for {label}: another rank has died, or didn't reach it "
-            f"within HP_TIMEOUT={self.timeout.total_seconds():g} s. Look for that rank's error, and run with "
+            f"rank {self.mesh.rank_at(self.coords)} gave up on {what} for {label}: another rank has died, or didn't "
+            f"reach it within HP_TIMEOUT={self.timeout.total_seconds():g} s. Look for that rank's error, and run with "
             f"HP_CHECK=1 to find ranks that take different paths. torch said: {error}"
         )
 
-    def start(self, hop: Hop, shards: Shards, spare: bool = False) -> Callable[[], Shards]:
-        wait = self.start_all([hop], [shards], spare, "")
-        return lambda: wait()[0]
-
-    def start_all(
-        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool, label: str
-    ) -> Callable[[], list[Shards]]:
+    def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
         hop, shard = hops[0], shards[0][0]
         if len(hops) > 1:
             shard, spare, shapes = torch.cat([x.reshape(-1) for (x,) in shards]), True, [x.shape for (x,) in shards]
@@ -238,17 +229,19 @@ class Distributed(Backend):
         group = self.group(hop.axes, shard.device)
         work = private.all_gather(_bytes(buffer), _bytes(shard), group=group, async_op=True)
         return work, lambda: assemble(
-            hop, shape, came, [buffer[ranks.index(self.rank(peer))] for peer, _ in came], shard
+            hop, shape, came, [buffer[ranks.index(self.mesh.rank_at(peer))] for peer, _ in came], shard
         )
 
     def _exchange(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         (shape, came), me = arrivals(hop)[0], self.coords
-        going = {self.rank(peer): take(shard, piece.source) for peer, piece in _departures(hop)}
-        own: Any = going.pop(self.rank(me), None)
+        going = {self.mesh.rank_at(peer): take(shard, piece.source) for peer, piece in _departures(hop)}
+        own: Any = going.pop(self.mesh.rank_at(me), None)
         work, got = self._swap(
-            hop.axes, shard, going, {self.rank(peer): piece.shape for peer, piece in came if peer != me}
+            hop.axes, shard, going, {self.mesh.rank_at(peer): piece.shape for peer, piece in came if peer != me}
         )
-        return work, lambda: assemble(hop, shape, came, [got.get(self.rank(peer), own) for peer, _ in came], shard)
+        return work, lambda: assemble(
+            hop, shape, came, [got.get(self.mesh.rank_at(peer), own) for peer, _ in came], shard
+        )
 
     def _reduce_in_parts(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         """Each rank reduces one part, and then they trade parts."""

@@ -29,7 +29,7 @@ def across(schema: Schema, args: Args, kwargs: Kwargs) -> Run:
     """How to run a call that has operands on several meshes."""
     bound = schema.bind(args, kwargs)
     if schema.name.startswith(_ON_LISTS) and len(groups := _items_by_mesh(bound)) > 1:
-        return functools.partial(_by_groups, schema, groups)
+        return functools.partial(by_groups, schema, groups)
     operands = schema.operands(bound)
     fixed = _layouts([operands[i] for i in schema.writes(bound)])
     fixed += [layout for layout in _layouts(operands) if layout.ndim or layout.is_manual]
@@ -63,7 +63,8 @@ def _items_by_mesh(bound: Kwargs) -> list[list[int]]:
     return list(groups.values())
 
 
-def _by_groups(schema: Schema, groups: list[list[int]], args: Args, kwargs: Kwargs, _: list[Value]) -> Any:
+def by_groups(schema: Schema, groups: list[list[int]], args: Args, kwargs: Kwargs, _: Any = None) -> Any:
+    """An op on lists, once for each group of positions."""
     bound, made = schema.bind(args, kwargs), dict[int, Any]()
     for group in groups:
         part: Kwargs = {name: [items[i] for i in group] for name, items in _lists(bound).items()}

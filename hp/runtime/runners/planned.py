@@ -7,7 +7,8 @@ import torch
 
 from hp.compat import private
 from hp.errors import ShardingError
-from hp.ops.factors import Plan
+from hp.ops.factors import Here, Plan
+from hp.ops.lanes import Lane, lanes_of
 from hp.ops.meta import Operand, dense_strides
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime import aliasing
@@ -15,7 +16,6 @@ from hp.runtime.context import on_behalf_of
 from hp.runtime.rng import counter, whole
 from hp.runtime.runners import bindings, quick
 from hp.runtime.runners.call import Call, Run
-from hp.runtime.runners.lanes import Here, Lane, lanes_of
 from hp.runtime.shards import Shards, neutral
 from hp.runtime.tensor import wrap
 from hp.runtime.value import Value

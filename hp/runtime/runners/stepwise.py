@@ -7,13 +7,13 @@ import torch
 
 from hp.compat import private
 from hp.layout import Layout, Mesh
-from hp.ops.factors import Kernel, Steps
+from hp.ops.factors import Here, Kernel, Steps
+from hp.ops.lanes import lanes_of
 from hp.ops.meta import Operand
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
 from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of
 from hp.runtime.runners.call import Call
-from hp.runtime.runners.lanes import Here, lanes_of
 from hp.runtime.tensor import ShardedTensor, whole, wrap
 from hp.runtime.value import Memory, Plain, Value, View, blank
 

@@ -9,11 +9,11 @@ import torch
 from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout
+from hp.ops.factors import Here
 from hp.ops.meta import Operand
 from hp.ops.schema import Args, Kwargs, Schema, results
 from hp.runtime import aliasing
 from hp.runtime.record import note_fallback
-from hp.runtime.runners.lanes import Here
 from hp.runtime.runners.planned import Planned
 from hp.runtime.runners.quick import Finish
 from hp.runtime.tensor import ShardedTensor, become, wrap, wrap_signed

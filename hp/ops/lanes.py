@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hp.layout import Coords
-from hp.ops.schema import Args, Kwargs, Schema
 
 
 class Lane(NamedTuple):
@@ -31,17 +30,3 @@ def lanes_of(ins: Sequence[Any], outs: Sequence[Any], skip_empty: bool = False) 
         slots = tuple(mesh.slot(coords, layout.axes) for layout in ins if layout)
         lanes.append(Lane(coords, slots, ins, outs, tuple(out and out.local_shape(coords) for out in outs), idle))
     return lanes, [[mesh.slot(coords, axes) for coords in mesh.slots(out.axes)] if out else [0] for out in outs]
-
-
-class Here:
-    """A kernel's first argument; see `hp.ops.factors.Here`."""
-
-    __slots__ = ("coords", "ins", "outs", "shape", "_call")
-
-    def __init__(self, lane: Lane, schema: Schema, args: Args, kwargs: Kwargs) -> None:
-        self.coords, _, self.ins, self.outs, shapes, _ = lane
-        self.shape, self._call = shapes[0] if shapes else (), (schema, args, kwargs)
-
-    def call(self, /, *operands: Any, **changes: Any) -> Any:
-        schema, args, kwargs = self._call
-        return schema.call(schema.bind(args, kwargs), operands, changes)

@@ -1,0 +1,182 @@
+"""Each pass by itself: what it changes, what it must leave, and that the results stay."""
+
+import pytest
+import torch
+
+import hp
+from hp import P
+from hp.graph import passes
+from hp.graph.passes import packing
+from hp.graph.passes.dead_work import drop_dead_work
+from hp.graph.passes.packing import pack_reductions
+from hp.graph.passes.reuse import reuse_moves
+from tests.graph.graphs import assert_keeps_results, names, sent, traced
+from tests.helpers import assert_equal, kinds, put, square
+
+
+def rows(*shape):
+    return put(torch.randn(shape or (8, 4)), "x")
+
+
+def whole(x):
+    return hp.reshard(x, P())
+
+
+# Dead work
+
+
+def test_an_unread_result_goes_with_its_collective():
+    graph = assert_keeps_results(drop_dead_work, lambda x: (x.sum(0).exp(), x + 1)[1], rows())
+    assert names(graph) == ["add"]
+
+
+def test_an_op_that_takes_only_a_shape_keeps_nothing_alive():
+    graph = assert_keeps_results(drop_dead_work, lambda x: torch.ones_like(x.softmax(0)), rows())
+    assert names(graph) == ["ones_like"]
+
+
+def test_a_blank_never_takes_the_place_of_a_tensor_that_is_still_read():
+    def fn(x):
+        y = x * 2
+        return torch.zeros_like(y.detach()), y + 1
+
+    assert names(assert_keeps_results(drop_dead_work, fn, rows())) == ["mul", "zeros_like", "add"]
+
+
+def test_writes_to_inputs_and_draws_stay():
+    def fn(x):
+        x.t()[1:].add_(x.sum())
+        torch.rand_like(x)
+        return torch.rand_like(x)
+
+    graph = assert_keeps_results(drop_dead_work, fn, rows())
+    assert names(graph).count("rand_like") == 2 and sent(graph) == [("all_reduce", 1)]
+
+
+def test_a_reduction_stays_without_the_op_that_first_asked_for_it():
+    graph = assert_keeps_results(drop_dead_work, lambda x: ((y := x.sum(0)).exp(), y.sin())[1], rows())
+    assert names(graph) == ["sum", "all_reduce", "sin"]
+
+
+def test_a_mirror_that_an_unread_op_filled_is_still_filled():
+    def fn(x):
+        view = x.view(3, 8)  # there are fewer rows than ranks
+        view.exp()
+        return view.sin()
+
+    assert len(sent(assert_keeps_results(drop_dead_work, fn, rows(8, 3)))) == 1
+
+
+def test_a_missing_edge_is_an_error_and_no_wrong_answer():
+    graph = traced(lambda x: (y := x + 1, y.zero_(), y + 1)[2], rows())
+    graph.nodes[1].writes.clear()
+    graph.nodes[1].results.clear()
+    with pytest.raises(AssertionError, match="misses a use"):
+        drop_dead_work(graph)
+
+
+@pytest.mark.parametrize("gradient", ["torch.func", "autograd"])
+def test_the_gradient_of_a_sum_of_means_takes_one_all_reduce(backend, gradient):
+    def step(weights, x):
+        loss = lambda weights: sum((x @ w).tanh().mean() for w in weights)
+        if gradient == "torch.func":
+            return torch.func.grad(loss)(weights)
+        weights = [w.detach().requires_grad_() for w in weights]
+        return list(torch.autograd.grad(loss(weights), weights))
+
+    weights, x = [torch.randn(4, 3) for _ in range(5)], torch.randn(7, 4)
+    jitted = hp.jit(hp.shard(hp.Mesh((4,), ("x",)), (P(), P("x")), P())(step))
+    with hp.record() as log:
+        grads = jitted(weights, x)
+    assert kinds(log) == ["all_reduce"]
+    assert_equal(grads, step(weights, x))
+
+
+# Moves that are made twice
+
+
+def test_neighbours_share_a_gather():
+    graph = assert_keeps_results(reuse_moves, lambda x: [whole(x) + k for k in range(3)], rows())
+    assert sent(graph) == [("all_gather", 1)]
+
+
+def test_a_write_to_a_shared_gather_reaches_no_other_reader():
+    graph = assert_keeps_results(reuse_moves, lambda x: (whole(x).zero_(), whole(x).mul_(2), whole(x)), rows())
+    assert sent(graph) == [("all_gather", 1)]
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda x: x.t().add_(1), lambda x: [x + 1 for _ in range(40)], lambda x: x.view(2, 16).add_(1)],
+    ids=["a write", "many ops", "a write through a mirror"],
+)
+def test_a_gather_is_made_again_after(between):
+    fn = lambda x: (whole(x), between(x), whole(x))[::2]
+    before = sent(traced(fn, rows()))
+    assert sent(assert_keeps_results(reuse_moves, fn, rows()))[-1] == before[-1] == ("all_gather", 1)
+    assert names(reuse_moves(traced(fn, rows())))[-2] == "all_gather"
+
+
+def test_other_parts_of_a_tensor_share_no_gather():
+    graph = assert_keeps_results(reuse_moves, lambda x: (whole(x[:, :2]), whole(x[:, 2:])), rows())
+    assert sent(graph) == [("all_gather", 1)] * 2
+
+
+# Packing
+
+
+def test_sums_that_are_ready_together_travel_together():
+    def fn(x):
+        sums = [(x + k).sum(0) for k in range(3)]
+        return [(2 * total[None]).exp() for total in sums]
+
+    assert sent(assert_keeps_results(pack_reductions, fn, rows())) == [("all_reduce", 3)]
+
+
+def test_a_reshard_waits_for_later_sums():
+    graph = assert_keeps_results(pack_reductions, lambda x: [whole((x + k).sum(0)) for k in range(3)], rows())
+    assert names(graph)[-4:] == ["all_reduce", *["hp.reshard"] * 3]
+
+
+def test_a_sum_does_not_wait_past_a_write_to_its_terms():
+    def fn(x):
+        first = whole(terms := x.sum(0))
+        terms.mul_(3)
+        return first, whole(x.exp().sum(0))
+
+    assert sent(assert_keeps_results(pack_reductions, fn, rows())) == [("all_reduce", 1)] * 2
+
+
+def test_a_sum_that_needs_another_travels_after_it():
+    graph = assert_keeps_results(pack_reductions, lambda x: whole((x * whole(x.sum(0))).sum(0)), rows())
+    assert sent(graph) == [("all_reduce", 1)] * 2
+
+
+def test_sums_over_two_axes_in_opposite_orders_make_no_cycle():
+    def fn(x):
+        a, b = x.sum(), (x + 1).sum()
+        a, b = hp.reshard(a, P(partial="y")), hp.reshard(b, P(partial="x"))
+        return whole(b), whole(a)
+
+    mesh = square()
+    assert_keeps_results(pack_reductions, hp.shard(mesh, None, None)(fn), put(torch.randn(4, 4), "x", "y", mesh=mesh))
+
+
+def test_an_all_reduce_starts_as_soon_as_its_terms_are_there():
+    graph = assert_keeps_results(pack_reductions, lambda x: (y := x.sum(0), x.sin(), y.exp()), rows())
+    assert names(graph) == ["sum", "all_reduce", "sin", "exp"]
+
+
+def test_a_bucket_has_one_dtype_and_a_bounded_size(monkeypatch):
+    monkeypatch.setattr(packing, "BUCKET", 32)
+    fn = lambda x: whole([y.sum(0) for y in (x, x + 1, x.double(), x + 2)])
+    graph = assert_keeps_results(pack_reductions, fn, rows())
+    assert sorted(sent(graph)) == [("all_reduce", 1), ("all_reduce", 1), ("all_reduce", 2)]
+
+
+@pytest.mark.parametrize("change", passes.PASSES)
+def test_a_pass_leaves_the_graph_that_it_was_given(change):
+    graph = traced(lambda x: (x.cos(), whole(x), whole(x), whole([x.sum(0), x.exp().sum(0)]))[1:], rows())
+    described = lambda graph: (repr(graph), [list(node.kernels) for node in graph.nodes])
+    before = described(graph)
+    assert described(change(graph)) != before == described(graph)
