@@ -23,6 +23,8 @@ from hp.runtime.record import Collective
 class Buffer:
     """Stands for some memory, on all ranks."""
 
+    inputs = 0  # how many inputs lie in it. On another call, several may lie differently in it
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Symbol:

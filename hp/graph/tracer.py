@@ -81,6 +81,8 @@ class Tracer(private.TorchDispatchMode):
         if parts:
             self.nodes.append(self._start(Kind.REQUEST, "hp.from_local", parts, {}).replace(results=[symbol]))
             self._number += 1
+        else:
+            symbol.buffers[0].inputs += 1
         return symbol
 
     # Ops
@@ -193,7 +195,7 @@ class Tracer(private.TorchDispatchMode):
     def _close(self, node: Node, out: Any, is_sharded: bool, aliases: bool, is_whole: bool) -> None:
         made = [x for x in results(out) if isinstance(x, torch.Tensor)]
         shared = node.operands[0].buffers if aliases else ()
-        symbols = [self._written(node, x) or self.symbols.new(x, shared) for x in made]
+        symbols = [self._as_operand(node, x) or self.symbols.new(x, shared) for x in made]
         if is_whole and not node.writes and isinstance(node.op, private.Op) and schema_of(node.op).reads_only_shape:
             del node.reads[0]
         pinned = (
@@ -205,9 +207,9 @@ class Tracer(private.TorchDispatchMode):
         self.nodes.append(node.replace(results=symbols, pinned=pinned, sharded=is_sharded))
         self._number += is_sharded
 
-    def _written(self, node: Node, x: torch.Tensor) -> Symbol | None:
-        """The operand that a result is, if the op wrote to it and left its shape alone."""
-        symbol = self.symbols.find(x) if node.writes else None
+    def _as_operand(self, node: Node, x: torch.Tensor) -> Symbol | None:
+        """The operand that a result is, as where the op wrote to it and left its shape alone."""
+        symbol = self.symbols.find(x) if node.writes or isinstance(x, ShardedTensor) else None
         is_same = symbol in node.operands and (symbol.operand or symbol.shards[0] is self.stand_ins.var(x))  # type: ignore[union-attr]
         return symbol if is_same else None
 

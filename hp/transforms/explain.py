@@ -123,7 +123,8 @@ def _explanation(policy: Explaining) -> Explanation:
         for n in policy.tracer.nodes
         if n.sharded and (n.kind is Kind.OP or (n.kind is Kind.REQUEST and n.results))
     ]
-    ranks = (*ops[0].in_layouts, *ops[0].out_layouts)[0].mesh.local_coords[:_MOST_RANKS] if ops else [{}]
+    meshes = (layout.mesh for op in ops for layout in op.in_layouts + op.out_layouts)
+    ranks = next((mesh.local_coords[:_MOST_RANKS] for mesh in meshes), ({},))
     collectives = [node.collective for node in nodes if node.collective]
     return Explanation(collectives, policy.tracer.log.fallbacks, ops, memory.peak_bytes(program, ranks), policy.guessed)
 

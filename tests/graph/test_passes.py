@@ -10,6 +10,7 @@ from hp.graph.passes import packing
 from hp.graph.passes.dead_work import drop_dead_work
 from hp.graph.passes.packing import pack_reductions
 from hp.graph.passes.reuse import reuse_moves
+from hp.ops.factors import Steps
 from tests.graph.graphs import assert_keeps_results, names, sent, traced
 from tests.helpers import assert_equal, kinds, put, square
 
@@ -180,3 +181,51 @@ def test_a_pass_leaves_the_graph_that_it_was_given(change):
     described = lambda graph: (repr(graph), [list(node.kernels) for node in graph.nodes])
     before = described(graph)
     assert described(change(graph)) != before == described(graph)
+
+
+# Tensors that look alike to a pass, and are not
+
+
+def test_rows_inside_shard_map_share_no_gather():
+    both = lambda x: [hp.all_gather(row, "x") for row in x]
+    fn = hp.shard_map(hp.Mesh((4,), ("x",)), P("x"), P())(both)
+    assert sent(assert_keeps_results(reuse_moves, fn, rows())) == [("all_gather", 1)] * 2
+
+
+def test_a_lazy_negation_shares_no_gather():
+    fn = lambda x: (whole(x.imag), whole(x.conj().imag))
+    assert_keeps_results(reuse_moves, fn, put(torch.randn(8, 2, dtype=torch.complex64), "x"))
+
+
+def test_views_of_another_dtype_start_where_torchs_do():
+    fn = lambda x: (whole(x[:, 2:].view(torch.int16)), whole(x.view(torch.int16)[:, 2:6]))
+    assert_keeps_results(reuse_moves, fn, rows())
+    assert rows()[:, 2:].view(torch.int16).storage_offset() == 4
+
+
+def test_what_the_steps_of_an_op_have_moved_shares_no_gather():
+    op = torch.library.custom_op("passes::twice", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    op.register_fake(lambda x: 2 * x)
+    steps = lambda run, x: 2 * run.move(run.move(x, run.layout(x).permuted([1, 0])), run.layout(x).whole)
+    hp.rule(op)(lambda x: Steps(steps))
+    assert_keeps_results(reuse_moves, lambda x: (op(x[:, :4]), op(x[:, 4:])), rows(4, 8))
+
+
+def test_arguments_that_share_memory_share_no_gather_since_they_may_lie_apart_next_time():
+    x, both = rows(), hp.jit(lambda a, b: whole(a) - whole(b))
+    for start in 0, 2:
+        assert_equal(both(x[:, :2], x[:, start : start + 2]), hp.gather(x)[:, :2] - hp.gather(x)[:, start : start + 2])
+
+
+def test_a_backward_gathers_once_what_neighbours_have_saved():
+    def scaled(x, w):
+        flat, copy = x.view(8, 4), w * 1
+        copy.register_hook(lambda grad: grad * whole(flat).sum(0))
+        return copy
+
+    x, w = rows(8, 2, 2), put(torch.ones(4, requires_grad=True))
+    out = hp.jit(lambda x, w: scaled(x, w) + scaled(x, w))(x, w)
+    with hp.record() as log:
+        out.backward(torch.ones_like(out))
+    assert kinds(log) == ["all_gather"]
+    assert_equal(w.grad, 2 * hp.gather(x).view(8, 4).sum(0))

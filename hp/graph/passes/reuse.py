@@ -13,16 +13,14 @@ _CLONE = torch.ops.aten.clone.default
 
 
 def reuse_moves(graph: Graph) -> Graph:
-    # Inputs that share memory may lie differently in it on another call.
-    sharers = collections.Counter(symbol.buffers[0] for symbol in graph.inputs)
     writes = collections.Counter[Buffer]()
     recent: dict[Any, int] = {}  # by what was moved: the move's position
     nodes: list[Node] = []
     for node in graph.nodes:
         writes.update(node.writes)
-        if _is_reusable(node) and sharers[(source := node.reads[0]).buffers[0]] < 2:
-            versions = tuple((buffer, writes[buffer]) for buffer in source.buffers)
-            key = versions, source.operand, source.offset, node.op.hops, node.phase
+        if _is_gather(node):
+            versions = tuple((buffer, writes[buffer]) for buffer in node.reads[0].buffers)
+            key = versions, _elements(node.reads[0]), node.op.hops, node.phase
             if key in recent and node.number - nodes[recent[key]].number < _NEAR:
                 first = nodes[recent[key]] = _keeping_a_copy(nodes[recent[key]])
                 node = _copied(node, first)
@@ -32,10 +30,17 @@ def reuse_moves(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
-def _is_reusable(node: Node) -> bool:
-    """A reduction is remembered by its tensor already. A complex tensor may be a lazy conjugate of another."""
-    entry = node.collective
-    return bool(entry and entry.kind in ("all_gather", "all_to_all") and not node.op.hops[0].source.dtype.is_complex)
+def _is_gather(node: Node) -> bool:
+    """A reduction needs no pass, since its tensor remembers it."""
+    return node.collective is not None and node.collective.kind in ("all_gather", "all_to_all")
+
+
+def _elements(symbol: Symbol) -> Any:
+    """Equal for two views that show the same elements of one memory."""
+    layout: Any = symbol.layout
+    if layout.is_manual or layout.dtype.is_complex or symbol.shards[0].signed or symbol.buffers[0].inputs > 1:
+        return symbol  # its offset and strides don't tell
+    return symbol.operand, symbol.offset
 
 
 def _clones(sources: Any, targets: list[Var], node: Node) -> list[Kernel]:

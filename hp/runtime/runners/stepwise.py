@@ -15,7 +15,7 @@ from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of
 from hp.runtime.runners.call import Call
 from hp.runtime.tensor import ShardedTensor, whole, wrap
-from hp.runtime.value import Memory, Plain, Value, View, blank
+from hp.runtime.value import Memory, Plain, Value, blank
 
 
 class Run:
@@ -23,6 +23,7 @@ class Run:
 
     def __init__(self, schema: Schema, bound: Kwargs, mesh: Mesh) -> None:
         self.schema, self.op, self.bound, self.mesh = schema, schema.op, bound, mesh
+        self.taken: set[Memory] = set()  # in which no new tensor may be returned
 
     def value(self, x: torch.Tensor) -> Value:
         return x._value if isinstance(x, ShardedTensor) else Plain(x, self.mesh)
@@ -34,8 +35,9 @@ class Run:
         value = self.value(x)
         if layout is value.layout:
             return x
-        # It may share memory, so it must not be returned as a new tensor.
-        return wrap(View(value.operand.moved(layout), aliasing.read(value, layout), 0, value.memory))
+        moved = Value(value.operand.moved(layout), aliasing.read(value, layout))
+        self.taken.add(moved.memory)  # it may have the very shards of `x`
+        return wrap(moved)
 
     def local(self, kernel: Kernel, outs: Layout | Sequence[Layout], *operands: Any) -> Any:
         layouts, local = [outs] if isinstance(outs, Layout) else list(outs), list(operands)
@@ -81,24 +83,25 @@ class Stepwise:
         with on_behalf_of(call.op, call.layouts, inside=True):
             result = self.steps.fn(run, *slots)
             if self.wanted:
-                taken, pairs = {value.memory for value in operands}, zip(results(result), self.wanted, strict=True)
-                result = pack(result, (_conformed(run, x, want, taken) for x, want in pairs))
+                run.taken.update(value.memory for value in operands)
+                pairs = zip(results(result), self.wanted, strict=True)
+                result = pack(result, (_conformed(run, x, want) for x, want in pairs))
         return call.returning(args, kwargs, result)
 
 
-def _conformed(run: Run, x: Any, want: Any, taken: set[Memory]) -> Any:
-    """A result as torch would give it: of its dtype, with its strides, and in no memory that is `taken`."""
+def _conformed(run: Run, x: Any, want: Any) -> Any:
+    """A result as torch would give it: of its dtype, with its strides, and in no memory that is taken."""
     if not want or x is None:
         return x
     shape, dtype, stride = want
     assert x.shape == shape, f"{run.op} gave shape {x.shape}, not {shape}"
     value = run.value(x if x.dtype == dtype else x.to(dtype))
     turned = any(size > 1 and a != b for size, a, b in zip(shape, value.operand.stride, stride))
-    if turned or value.memory.link or value.layout.owners or value.memory in taken:
+    if turned or value.memory.link or value.layout.owners or value.memory in run.taken:
         new = blank(Operand(value.layout.fetched, stride, value.operand.device), value.shards[0])
         return wrap(aliasing.fill(new, aliasing.read(value, new.layout)))
     new = Value(Operand(value.layout, stride, value.operand.device), value.shards)
     if done := value.known():
         new.remember(done)
-    taken.add(value.memory)
+    run.taken.add(value.memory)
     return wrap(new)

@@ -38,7 +38,9 @@ class Viewing(Planned):
             made = self.compute(args, kwargs, [source.shards])
         views = []
         for k, ((operand, offset, _), makers) in enumerate(zip(self.results, self.makers)):
-            view = View(operand, tuple([made[lane][k] for lane in makers]), base.offset + offset, source.memory)
+            view = View(
+                operand, tuple([made[lane][k] for lane in makers]), _start(base, operand) + offset, source.memory
+            )
             if source.memory.link:
                 view.path = _path(view, source, functools.partial(view_again, call.op, args[1:], kwargs, k))
             views.append(wrap_signed(view))
@@ -50,8 +52,10 @@ class Viewing(Planned):
         assert kernel
         return lambda shard, *_, **__: kernel(here, shard)
 
-    def finisher(self) -> Finish:
+    def finisher(self) -> Finish | None:
         (operand, offset, _), in_inference = self.results[0], torch.is_inference_mode_enabled
+        if operand.layout.dtype is not self.call.layouts[0].dtype:
+            return None
 
         def finish(shard: Any, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
             if type(shard) is list or in_inference() or shard.is_neg():
@@ -59,6 +63,11 @@ class Viewing(Planned):
             return wrap(View(operand, (shard,), operands[0].offset + offset, operands[0].memory))
 
         return finish
+
+
+def _start(base: Value, view: Operand) -> int:
+    """The base's offset, in elements of the view's dtype."""
+    return base.offset * base.layout.dtype.itemsize // view.layout.dtype.itemsize
 
 
 def view_again(op: Any, rest: Args, kwargs: Kwargs, k: int, base: Value) -> Value:
