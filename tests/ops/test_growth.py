@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import hp
 from hp import P
-from hp.ops.rules import slabs
+from hp.ops.rules.helpers import slabs
 from hp.testing import assert_matches
 from tests.helpers import assert_equal, put
 

@@ -1,4 +1,4 @@
-"""The rules, a file a family. `load` enters them in the table."""
+"""The rules, a file a family. They share `helpers`, and don't import each other. `load` enters them in the table."""
 
 import importlib
 import pkgutil

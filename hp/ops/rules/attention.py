@@ -11,8 +11,9 @@ from hp.compat import private
 from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Factors, Here, Plan
-from hp.ops.locate import positions
 from hp.ops.meta import STATIC_MENDS
+from hp.ops.rules.helpers.forms import blank
+from hp.ops.rules.helpers.locate import positions
 from hp.ops.schema import Kwargs, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -118,7 +119,7 @@ class _Split:
         names = [rows, shared, shared, bias and rows.split()[4 - bias.ndim : 3] + [None]]
         whole = "l" if self.by_prefix and q.shape[2] > self.keys else ""
         factors = Factors(names, [rows], whole=whole, like=q)
-        q, k, v, bias = solve(factors, [q, k, v, bias], [torch.empty(q.shape, device="meta")]).in_layouts
+        q, k, v, bias = solve(factors, [q, k, v, bias], [blank(q.shape, q.dtype)]).in_layouts
         _, self.heads, self.queries, _ = q.dims
         if len(self.queries) > 1 and (self.by_prefix or name == _EFFICIENT):
             self.queries = self.queries.contiguous()

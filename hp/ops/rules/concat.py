@@ -1,4 +1,4 @@
-"""Joining tensors."""
+"""Joining tensors, or copies of one."""
 
 import itertools
 from collections.abc import Sequence
@@ -61,3 +61,10 @@ def cat(tensors: Sequence[Layout], dim: int, *, out: torch.Tensor) -> Plan | Ste
     joined = _joined([t.dims[d].without(taken) for t in tensors], spans)
     ins = tuple(layout.with_dim(d, joined.sliced(span)) for layout, span in zip(plan.in_layouts, spans))
     return Plan(ins, (plan.out_layouts[0].with_dim(d, joined),))
+
+
+@rule("repeat")
+def repeat(x: Layout, repeats: Sequence[int], *, out: torch.Tensor) -> Plan:
+    """Each rank repeats its own part, which interleaves a split dim."""
+    own = [Dim.whole(1)] * (out.ndim - x.ndim) + list(x.dims)
+    return Plan((x,), (x.replace(dims=[Dim.flatten([Dim.whole(n), dim]) for n, dim in zip(repeats, own)]),))

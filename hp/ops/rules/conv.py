@@ -14,7 +14,7 @@ from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Span
 from hp.ops.factors import Factors, Here, Plan
-from hp.ops.rules.shift import fitted, in_one_piece, with_spans
+from hp.ops.rules.helpers.forms import batched, blank, fitted, in_one_piece, with_spans
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -169,8 +169,7 @@ def convolution_backward(grad: Layout, x: Layout, w: Layout, *, bound: dict[str,
     """Split as the forward op was: the batch first, whichever gradients are asked for."""
     transposed, groups, mask = bound["transposed"], bound["groups"], bound["output_mask"]
     xs, ws, ys = _channels(x, w, transposed, groups)
-    blank = torch.empty(grad.shape, dtype=grad.dtype, device="meta")
-    plan = solve(Factors([ys, xs, ws], [ys], sizes={"g": groups}), [grad, x, w], [blank])
+    plan = solve(Factors([ys, xs, ws], [ys], sizes={"g": groups}), [grad, x, w], [blank(grad.shape, grad.dtype)])
     (own_grad, own_x, w), taken = plan.in_layouts, plan.out_layouts[0].axes
     if transposed:
         halo = _Halo(grad, x, taken, w.shape[2:], bound)
@@ -261,3 +260,8 @@ def pool_backward(grad: Layout, x: Layout, *, op: Op, operands: list[Layout], bo
 
     ins = (source, result, *(source.replace(dtype=t.dtype) for t in operands[2:]))
     return Plan(ins, (result,), kernel if halo else None, skip_empty=True)
+
+
+@rule("conv_tbc")
+def conv_tbc(*, operands: list[Layout], out: torch.Tensor) -> Factors:
+    return batched("_ n _, _ _ o, o -> _ n o", operands, out)

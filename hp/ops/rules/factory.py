@@ -1,4 +1,4 @@
-"""Ops that take a tensor only for its shape or its dtype, and never read it."""
+"""Ops that take a tensor only for its shape or its dtype, or to fill it, and never read it."""
 
 from typing import Any
 
@@ -6,9 +6,12 @@ import torch
 
 from hp.compat.private import Op
 from hp.layout import Layout
-from hp.ops.factors import Factors, Here, Plan, dims
+from hp.ops.factors import Factors, Here, Plan, Steps, dims
 from hp.ops.meta import MENDS, Operand, dense_strides
+from hp.ops.rules.helpers.locate import positions
 from hp.ops.table import rule
+
+aten = torch.ops.aten
 
 
 @rule("empty_like zeros_like ones_like full_like zero fill.Scalar", any_number=True)
@@ -51,3 +54,31 @@ def tangent_zeros(x: Layout, other: Layout, self_num_batch_dims: int, *, out: An
         here.shape, dense_strides(here.shape, order), dtype=out.dtype
     ).zero_()
     return Plan((x, other), (layout,), zeros)
+
+
+@rule("eye.out eye.m_out")
+def eye(n: int, *, operands: list[Layout], out: torch.Tensor) -> Plan | None:
+    x = operands[0].reduced
+
+    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
+        rows, columns = (positions(dim, here.coords, shard.device) for dim in x.dims)
+        return shard.copy_(rows[:, None] == columns)
+
+    return Plan((x,), (x,), kernel) if x.shape == out.shape else None
+
+
+@rule("zeros.out ones.out full.out")
+def filled(*, op: Op, operands: list[Layout], out: torch.Tensor, bound: dict[str, Any]) -> Steps | None:
+    value = bound.get("fill_value", int(op is aten.ones.out))
+    return Steps(lambda run, x: x.fill_(value)) if operands[0].shape == out.shape else None
+
+
+@rule("is_same_size")
+def is_same_size(a: Layout, b: Layout) -> Steps:
+    return Steps(lambda *_: a.shape == b.shape)
+
+
+@rule("_has_same_storage_numel")
+def has_same_storage_numel(a: Layout, b: Layout) -> Steps:
+    """Forward-mode autograd asks this before it uses a tangent as it is. For a view's tangent it insists on yes."""
+    return Steps(lambda *_: a.shape == b.shape)

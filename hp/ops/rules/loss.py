@@ -1,6 +1,5 @@
-"""Losses, and the activations that aren't quite pointwise. A reduced loss is a pending sum of each rank's share."""
+"""Losses. A reduced loss is a pending sum of each rank's share."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,11 +11,9 @@ import torch.nn.functional as F
 from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Runs
-from hp.ops.factors import Factors, Here, Plan, Run, Steps, dims
-from hp.ops.locate import locate
-from hp.ops.rules.pointwise import elementwise
-from hp.ops.rules.slabs import widened
-from hp.ops.rules.statistics import check_floating, crosses, dense_call
+from hp.ops.factors import Factors, Here, Run, Steps, dims
+from hp.ops.rules.helpers.forms import blank, check_floating, dense_call, without_meta
+from hp.ops.rules.helpers.locate import locate
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -46,8 +43,8 @@ def nll_loss(x: Layout, target: Layout, weight: Any, reduction: int, ignore_inde
     if target.dtype not in (torch.int64, torch.uint8) or (weight or x).dtype != x.dtype:
         raise RuntimeError(f"expected an int64 or uint8 target and weights of {x.dtype}, but got {target} and {weight}")
     scores, samples = _class_names(x, target)
-    blank = torch.empty(x.shape, device="meta")
-    ins = solve(Factors([scores, samples, None], [scores], like=x), [x, target, weight], [blank]).in_layouts
+    factors = Factors([scores, samples, None], [scores], like=x)
+    ins = solve(factors, [x, target, weight], [blank(x.shape, x.dtype)]).in_layouts
     classes, wide = ins[0].dims[scores.index("class")], torch.promote_types(x.dtype, torch.float32)
     each = ins[1].replace(dtype=wide)
 
@@ -113,23 +110,6 @@ def elementwise_loss_backward(grad: Layout, x: Layout, *, reduction: int, operan
     return _shares(map(dims, operands), [dims(out)], x.numel, reduction, backward=True)
 
 
-def _without_meta(factors: Factors, operands: list[Any], shapes: Sequence[Any], dtype: torch.dtype) -> Steps:
-    """For an op that has no meta kernel, given its results' shapes."""
-    plan = solve(factors, operands, [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes])
-
-    def kernel(here: Here, *shards: Any) -> Any:
-        if any(dim.axes and not dim.length(here.coords) for t in plan.in_layouts if t for dim in t.dims):
-            return [shards[0].new_zeros(t.local_shape(here.coords)) for t in plan.out_layouts]
-        return (plan.kernel or dense_call)(here, *shards)
-
-    def steps(run: Run, *tensors: Any) -> Any:
-        moved = (t if t is None else run.move(t, layout) for t, layout in zip(tensors, plan.in_layouts))
-        made = run.local(kernel, plan.out_layouts, *moved)
-        return tuple(made) if len(made) > 1 else made[0]
-
-    return Steps(steps)
-
-
 @rule("multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward")
 def margin_loss(*, op: Op, bound: dict[str, Any], operands: list[Any], target: Layout, reduction: int) -> Steps | None:
     x, schema = bound["self"], schema_of(op)
@@ -140,7 +120,7 @@ def margin_loss(*, op: Op, bound: dict[str, Any], operands: list[Any], target: L
     rows = lambda shape: ["n", "class"][: len(shape)]
     ins = [None if name == "weight" else rows(bound[name].shape) for name in schema.tensors]
     factors = _shares(ins, map(rows, shapes), x.numel, reduction, backward, whole="class")
-    return _without_meta(factors, operands, shapes, x.dtype)
+    return without_meta(factors, operands, [blank(shape, x.dtype) for shape in shapes])
 
 
 def _own_targets(targets: Tensor, lengths: Sequence[int], runs: Runs) -> Tensor:
@@ -169,14 +149,12 @@ def ctc_loss(*, bound: dict[str, Any], operands: list[Any], log_probs: Layout, t
         # A rank's table is as wide as its own longest target needs.
         return out if backward or by_cudnn else (out[0], F.pad(out[1], (0, table[2] - out[1].shape[2])))
 
-    ins, outs = ["_ n _", "n _" if padded else "_"], ["n", "n _ _"]
+    ins, outs, shapes = ["_ n _", "n _" if padded else "_"], ["n", "n _ _"], [(batch,), table]
     if backward:
-        factors = Factors(["n", *ins, *outs], ins[:1], kernel=kernel)
-        return _without_meta(factors, operands, [log_probs.shape], log_probs.dtype)
-    if by_cudnn:  # it returns the gradient in place of the table
-        factors = Factors(ins, ["n", ins[0]], kernel=kernel)
-        return _without_meta(factors, operands, [(batch,), log_probs.shape], log_probs.dtype)
-    return _without_meta(Factors(ins, outs, kernel=kernel), operands, [(batch,), table], log_probs.dtype)
+        ins, outs, shapes = ["n", *ins, *outs], ins[:1], [log_probs.shape]
+    elif by_cudnn:  # it returns the gradient in place of the table
+        outs, shapes = ["n", ins[0]], [(batch,), log_probs.shape]
+    return without_meta(Factors(ins, outs, kernel=kernel), operands, [blank(size, log_probs.dtype) for size in shapes])
 
 
 @rule("_ctc_loss.Tensor _ctc_loss_backward.Tensor")
@@ -201,8 +179,8 @@ def cudnn_ctc_loss_with_tensor_lengths(log_probs: Layout, targets: Layout, *, op
             runs = here.ins[0].dims[1].runs(here.coords)
             return dense_call(here, scores, _own_targets(targets, target_lengths, runs), *lengths)
 
-        factors, shape = Factors("_ n _, _, n, n -> n, _ n _", kernel=kernel), log_probs.shape
-        return _without_meta(factors, operands, [shape[1:2], shape], log_probs.dtype).fn(run, *tensors)
+        outs = [blank(shape, log_probs.dtype) for shape in (log_probs.shape[1:2], log_probs.shape)]
+        return without_meta(Factors("_ n _, _, n, n -> n, _ n _", kernel=kernel), operands, outs).fn(run, *tensors)
 
     return Steps(steps)
 
@@ -212,38 +190,8 @@ def use_cudnn_ctc_loss() -> Steps:
     """torch's own answer for the whole batch. It reads the lengths, and only the types of the other two."""
 
     def steps(run: Run, log_probs: Tensor, targets: Tensor, *lengths: Tensor) -> bool:
-        blank = lambda t, stride: torch.empty_strided(t.shape, stride, dtype=t.dtype, device=t.device)
+        unread = lambda t, stride: torch.empty_strided(t.shape, stride, dtype=t.dtype, device=t.device)
         plain = [torch.tensor(run.read(t), dtype=t.dtype, device=t.device) for t in lengths]
-        return run.call(blank(log_probs, [0] * log_probs.ndim), blank(targets, targets.stride()), *plain)
+        return run.call(unread(log_probs, [0] * log_probs.ndim), unread(targets, targets.stride()), *plain)
 
     return Steps(steps)
-
-
-@rule("glu glu_backward")
-def glu(*, bound: dict[str, Any], operands: list[Any], dim: int) -> Factors | Steps:
-    """With the two halves interleaved, a split dim takes no traffic."""
-    names = dims(bound["self"])
-    if not crosses(bound["self"], [dim]):
-        return Factors([names] * len(operands), [names], whole=names[dim])
-
-    def steps(run: Run, *tensors: Tensor) -> Tensor:
-        value, gate = widened(tensors[-1]).chunk(2, dim)
-        gate = gate.sigmoid()
-        if len(tensors) == 1:
-            return value * gate
-        return torch.cat([gated := gate * tensors[0], gated * value * (1 - gate)], dim)
-
-    return Steps(steps)
-
-
-@rule("log_sigmoid_forward")
-def log_sigmoid(x: Layout, *, out: Any) -> Plan:
-    """Only the CPU fills the buffer; elsewhere it is empty."""
-    plan = solve(elementwise([x], out[0]), [x], out[:1])
-    buffer = plan.out_layouts[0] if out[1].shape == x.shape else Layout.replicated(x.mesh, out[1].shape, x.dtype)
-    return dataclasses.replace(plan, out_layouts=(*plan.out_layouts, buffer))
-
-
-@rule("log_sigmoid_backward")
-def log_sigmoid_backward(grad: Layout, x: Layout, buffer: Layout) -> Factors:
-    return Factors([dims(grad), dims(x), dims(x) if buffer.shape == x.shape else None], [dims(x)])

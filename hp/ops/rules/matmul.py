@@ -47,3 +47,13 @@ def product_with_bias(bias: Layout, a: Layout, b: Layout, *, op: Op, out: Any) -
     # An empty contraction still owes the bias, so its rank must run.
     ins = [plain.outs[0][out.ndim - bias.ndim :], *plain.ins]
     return Factors(ins, plain.outs, added=[0], kernel=kernel, skip_empty=False)
+
+
+@rule("_trilinear")
+def trilinear(*, operands: list[Layout], bound: dict[str, Any]) -> Factors:
+    count = operands[0].ndim + len(bound["expand1"])
+    ins_and_out = [
+        [d for d in range(count) if d not in [k % count for k in bound[name]]]
+        for name in ("expand1", "expand2", "expand3", "sumdim")
+    ]
+    return Factors(ins_and_out[:3], ins_and_out[3:])

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
+from hp.compat import patches
 from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
 from hp.ops.meta import MENDS
-from hp.ops.rules.slabs import beside, mapped, sums, widened
-from hp.ops.rules.statistics import check_floating, crosses, dense_call, settled
+from hp.ops.rules.helpers.forms import check_floating, crosses, dense_call, settled
+from hp.ops.rules.helpers.slabs import beside, mapped, sums, widened
 from hp.ops.schema import Kwargs, schema_of
-from hp.ops.table import rule
+from hp.ops.table import decompose, rule
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -21,7 +22,7 @@ Tensor = torch.Tensor
 Means = Callable[..., Sequence[Tensor]]
 
 
-def means_over(run: Run, over: list[int]) -> Means:
+def _means_over(run: Run, over: list[int]) -> Means:
     def means(formula: Any, count: int, x: Tensor, *others: Any) -> Sequence[Tensor]:
         totals = settled(run, sums(run, formula, count, over, x, *others))
         return (totals / math.prod(x.shape[d] for d in over)).unbind()
@@ -29,7 +30,7 @@ def means_over(run: Run, over: list[int]) -> Means:
     return means
 
 
-def moments(x: Tensor, means: Means) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, means: Means) -> tuple[Tensor, Tensor]:
     """The mean and the variance."""
     (mean,) = means(lambda x: [x], 1, x)
     return mean, means(lambda x, mean: [(x - mean).square()], 1, x, mean)[0]
@@ -40,18 +41,18 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Ten
     return x if bias is None else x + bias
 
 
-def normalized(x: Tensor, mean: Tensor | None, rstd: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+def _normalized(x: Tensor, mean: Tensor | None, rstd: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
     return _affine((x if mean is None else x - mean) * rstd, weight, bias)
 
 
 def _grad_terms(x: Tensor, grad: Tensor, mean: Tensor | None, rstd: Tensor, weight: Any = None) -> list[Tensor]:
     """Their means give the input's gradient. Without the weight, their sums are those of the weight and the bias."""
     grad = _affine(grad, weight)
-    return [grad * normalized(x, mean, rstd), grad]
+    return [grad * _normalized(x, mean, rstd), grad]
 
 
 def _input_grad(x: Tensor, grad: Tensor, mean: Any, rstd: Tensor, weight: Any, slope: Any, shift: Any = None) -> Tensor:
-    grad = _affine(grad, weight) - normalized(x, mean, rstd) * slope
+    grad = _affine(grad, weight) - _normalized(x, mean, rstd) * slope
     return (grad if shift is None else grad - shift) * rstd
 
 
@@ -76,7 +77,7 @@ def _masked(mask: Sequence[bool], *makers: Callable[[], Tensor]) -> tuple[Tensor
     return tuple(make() if wanted else None for wanted, make in zip(mask, makers))
 
 
-def by_channel(x: Tensor, *vectors: Any) -> list[Any]:
+def _by_channel(x: Tensor, *vectors: Any) -> list[Any]:
     return [v if v is None else v.reshape(-1, *[1] * (x.ndim - 2)) for v in vectors]
 
 
@@ -98,10 +99,10 @@ def layer_norm(x: Layout, normalized_shape: Sequence[int], *, op: Op, operands: 
 
     def steps(run: Run, *tensors: Tensor) -> Any:
         x, *parameters = beside(run, *tensors)
-        means, eps = means_over(run, over), run.bound["eps"]
-        mean, var = (None, means(lambda x: [x * x], 1, x)[0]) if rms else moments(x, means)
+        means, eps = _means_over(run, over), run.bound["eps"]
+        mean, var = (None, means(lambda x: [x * x], 1, x)[0]) if rms else _moments(x, means)
         rstd = (var + (torch.finfo(var.dtype).eps if eps is None else eps)).rsqrt()
-        result = mapped(run, normalized, x, mean, rstd, *parameters)
+        result = mapped(run, _normalized, x, mean, rstd, *parameters)
         return (result, rstd) if rms else (result, mean, rstd)
 
     return Steps(steps)
@@ -122,7 +123,7 @@ def layer_norm_backward(
 
     def steps(run: Run, grad: Tensor, x: Tensor, *_: Any) -> Any:
         operands = [x, grad, *map(run.bound.get, ("mean", "rstd", "weight"))]
-        return _grads(run, output_mask, means_over(run, over), list(range(lead)), operands)
+        return _grads(run, output_mask, _means_over(run, over), list(range(lead)), operands)
 
     return Steps(steps)
 
@@ -166,10 +167,10 @@ def group_norm(x: Layout, weight: Any, bias: Any, group: int, eps: float, *, op:
     _check_parameters(op, x, weight, bias)
 
     def steps(run: Run, x: Tensor, *parameters: Tensor) -> Any:
-        x, weight, bias = beside(run, x, *by_channel(x, *parameters))
-        mean, var = moments(x, _group_means(run, group))
+        x, weight, bias = beside(run, x, *_by_channel(x, *parameters))
+        mean, var = _moments(x, _group_means(run, group))
         rstd = (var + eps).rsqrt()
-        result = mapped(run, normalized, x, mean, rstd, weight, bias)
+        result = mapped(run, _normalized, x, mean, rstd, weight, bias)
         return result, *(t.flatten(1)[:, :: x.shape[1] // group] for t in (mean, rstd))
 
     return _by_group(x, group, "app", "ass") or Steps(steps)
@@ -178,7 +179,7 @@ def group_norm(x: Layout, weight: Any, bias: Any, group: int, eps: float, *, op:
 @rule("native_group_norm_backward")
 def group_norm_backward(grad: Layout, x: Layout, *, group: int, output_mask: Sequence[bool]) -> Factors | Steps:
     def steps(run: Run, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any) -> Any:
-        operands = [x, grad, _per_channel(mean, x), _per_channel(rstd, x), *by_channel(x, weight)]
+        operands = [x, grad, _per_channel(mean, x), _per_channel(rstd, x), *_by_channel(x, weight)]
         return _grads(run, output_mask, _group_means(run, group), [0, *range(2, x.ndim)], operands)
 
     return _by_group(x, group, "aassp", "app") or Steps(steps)
@@ -206,16 +207,16 @@ def batch_norm(x: Layout, *, op: Op, bound: Kwargs, operands: list[Any], out: An
 
     def steps(run: Run, x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
         running = tuple(r.clone() for r in running) if functional else running
-        x, weight, bias = beside(run, x, *by_channel(x, weight, bias))
+        x, weight, bias = beside(run, x, *_by_channel(x, weight, bias))
         if training:
-            mean, var = moments(x, means_over(run, over))
+            mean, var = _moments(x, _means_over(run, over))
             for old, new in zip(running, (mean, var * count / (count - 1))):
                 if old is not None:
                     old.copy_(widened(old) * (1 - momentum) + new.view(old.shape) * momentum)
         else:
-            mean, var = map(widened, beside(run, x, *by_channel(x, *running))[1:])
+            mean, var = map(widened, beside(run, x, *_by_channel(x, *running))[1:])
         rstd = (var + eps).rsqrt()
-        result = mapped(run, normalized, x, mean, _affine(rstd, weight), None, bias)
+        result = mapped(run, _normalized, x, mean, _affine(rstd, weight), None, bias)
         saved = [t.flatten().to(like.dtype, copy=True) for t, like in zip((mean, rstd), out[1:]) if like.numel()]
         blanks = out[1 + len(saved) : len(out) - 2 * functional]  # what only the device's own backward would read
         return result, *saved, *(x.new_zeros(t.shape, dtype=t.dtype) for t in blanks), *(running if functional else ())
@@ -230,7 +231,7 @@ def batch_norm_backward(*, bound: Kwargs) -> Steps | None:
     def steps(run: Run, *_: Any) -> Any:
         given = run.bound
         names = ("save_mean", "save_invstd save_var") if training else ("running_mean", "running_var")
-        vectors = by_channel(given["input"], *(_first(given, name) for name in (*names, "weight")))
+        vectors = _by_channel(given["input"], *(_first(given, name) for name in (*names, "weight")))
         x, grad, mean, rstd, weight = beside(run, given["input"], _first(given, "grad_out grad_output"), *vectors)
         rstd = rstd if training else (widened(rstd) + _first(given, "eps epsilon")).rsqrt()
         totals, mask = sums(run, _grad_terms, 2, over, x, grad, mean, rstd), given.get("output_mask", [True] * 3)
@@ -273,6 +274,9 @@ def weight_norm_backward(grad: Layout, v: Layout, g: Layout, dim: int) -> Steps:
     return Steps(steps)
 
 
+decompose("renorm.default")
+
+
 def _mend_statistics(out: Any, bound: Kwargs) -> Any:
     """On the CPU the saved statistics have the parameters' dtype, and a batch norm saves none in eval mode."""
     if out[0].device.type != "cpu":
@@ -290,3 +294,97 @@ MENDS[aten.native_group_norm_backward.default] = lambda out, bound: (
     out[0] if out[0] is None else out[0].to(bound["input"].layout.dtype),
     *out[1:],
 )
+
+
+# The parts from which torch builds SyncBatchNorm. Each sees the whole batch, however it is split.
+
+
+def _others(x: Any) -> list[int]:
+    """The dims apart from the channels'."""
+    return [0, *range(2, x.ndim)]
+
+
+def _update(run: Run, mean: Tensor, var: Tensor, count: Any) -> None:
+    momentum = run.bound["momentum"]
+    for name, new in (("running_mean", mean), ("running_var", var * count / (count - 1))):
+        if (old := run.bound[name]) is not None:
+            old.copy_(widened(old) * (1 - momentum) + new * momentum)
+
+
+@rule("batch_norm_stats batch_norm_update_stats")
+def statistics(x: Layout, *, op: Op) -> Steps | None:
+    def steps(run: Run, x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        mean, var = (t.flatten() for t in _moments(x, _means_over(run, _others(x))))
+        if op is aten.batch_norm_stats.default:
+            spread = var + run.bound["eps"]
+            return mean, spread.rsqrt().where(spread != 0, 0)
+        _update(run, mean, var, x.numel() // x.shape[1])
+        return mean, var
+
+    return Steps(steps) if x.numel else None
+
+
+@rule("batch_norm_gather_stats batch_norm_gather_stats_with_counts")
+def pooled_statistics(*, eps: float) -> Steps:
+    """From those of several batches, a row for each. The input only gives the dtype."""
+
+    def steps(run: Run, x: Tensor, means: Tensor, invstds: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        counts = run.bound["counts"] if "counts" in run.bound else means.new_full((len(means),), run.bound["count"])
+        counts = counts.to(means.dtype)[:, None]
+        total = counts.sum()
+        mean = (means * counts).sum(0) / total
+        var = ((invstds.pow(-2) - eps + (means - mean).square()) * counts).sum(0) / total
+        _update(run, mean, var, total)
+        return mean, (var + eps).rsqrt()
+
+    return Steps(steps)
+
+
+@rule("batch_norm_elemt")
+def normalize() -> Steps:
+    def steps(run: Run, x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor) -> Tensor:
+        return mapped(run, _normalized, x, *_by_channel(x, mean, invstd, weight, bias))
+
+    return Steps(steps)
+
+
+@rule("batch_norm_backward_reduce")
+def gradient_sums(*, input_g: bool, weight_g: bool, bias_g: bool) -> Steps:
+    def steps(run: Run, grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Any) -> Any:
+        terms = lambda x, grad, mean: [grad, grad * (x - mean)]
+        total, along = sums(run, terms, 2, _others(x), x, grad, *_by_channel(x, mean)).flatten(1)
+        for_input = (total, along) if input_g else (None, None)
+        return *for_input, along * invstd if weight_g else None, total if bias_g else None
+
+    return Steps(steps)
+
+
+@rule("batch_norm_backward_elemt")
+def input_gradient() -> Steps:
+    def formula(x: Tensor, grad: Tensor, mean: Tensor, slope: Tensor, shift: Tensor, gain: Tensor) -> Tensor:
+        return (grad - (x - mean) * slope - shift) * gain
+
+    def steps(run: Run, grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Any, *rest: Tensor) -> Tensor:
+        total, along, count = rest[0], rest[1], rest[2].sum()
+        gain = invstd if weight is None else invstd * weight
+        return mapped(
+            run, formula, x, grad, *_by_channel(x, mean, along * invstd.square() / count, total / count, gain)
+        )
+
+    return Steps(steps)
+
+
+def _two_statistics(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2))
+
+
+def _sums_shapes(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Any, *wanted: bool) -> Any:
+    models = zip((mean, mean, weight, weight), (wanted[0], *wanted))
+    return tuple(model.new_empty(x.shape[1]) if is_wanted else None for model, is_wanted in models)
+
+
+for _name in "stats update_stats gather_stats gather_stats_with_counts".split():
+    patches.give_meta_kernel(getattr(aten, f"batch_norm_{_name}").default, _two_statistics)
+patches.give_meta_kernel(aten.batch_norm_elemt.default, lambda x, *_: torch.empty_like(x))
+patches.give_meta_kernel(aten.batch_norm_backward_reduce.default, _sums_shapes)
+patches.give_meta_kernel(aten.batch_norm_backward_elemt.default, lambda grad, x, *_: torch.empty_like(x))

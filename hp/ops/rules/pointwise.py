@@ -1,14 +1,17 @@
 """Ops that work element by element, with broadcasting."""
 
 import cmath
+import dataclasses
 from typing import Any
 
 import torch
 
 from hp.compat.private import Op
 from hp.layout import Layout
-from hp.ops.factors import ANY, Factors, Steps, dims
-from hp.ops.schema import results, schema_of
+from hp.ops.factors import ANY, Factors, Plan, Steps, dims
+from hp.ops.rules.helpers.forms import elementwise
+from hp.ops.schema import schema_of
+from hp.ops.solver import solve
 from hp.ops.table import family, rule
 
 aten = torch.ops.aten
@@ -17,15 +20,11 @@ aten = torch.ops.aten
 _UNTAGGED = """
     complex polar floor_divide rsub masked_fill hardswish hardswish_backward hardsigmoid_backward hardtanh_backward
     elu_backward leaky_relu_backward softplus_backward softshrink_backward hardshrink_backward gelu_backward
-    mish_backward silu_backward log_sigmoid_backward _prelu_kernel _prelu_kernel_backward __lshift__ __rshift__
+    mish_backward silu_backward _prelu_kernel _prelu_kernel_backward __lshift__ __rshift__
     native_dropout_backward rrelu_with_noise_backward _add_relu _standard_gamma_grad _dirichlet_grad _conj_physical
     celu elu hardsigmoid hardtanh leaky_relu selu
 """
 _MISTAGGED = ("equal", "rrelu", "rrelu_with_noise")
-
-
-def elementwise(operands: list[Any], out: Any, **options: Any) -> Factors:
-    return Factors(map(dims, operands), map(dims, results(out)), skip_empty=False, **options)
 
 
 def _finite(number: Any) -> bool:
@@ -80,3 +79,16 @@ def fill(x: Layout, *, operands: list[Any], out: Any) -> Factors | Steps:
         return x.copy_(run.call(x.new_empty(()), *value))
 
     return Steps(through_a_copy)
+
+
+@rule("log_sigmoid_forward")
+def log_sigmoid(x: Layout, *, out: Any) -> Plan:
+    """Only the CPU fills the buffer; elsewhere it is empty."""
+    plan = solve(elementwise([x], out[0]), [x], out[:1])
+    buffer = plan.out_layouts[0] if out[1].shape == x.shape else Layout.replicated(x.mesh, out[1].shape, x.dtype)
+    return dataclasses.replace(plan, out_layouts=(*plan.out_layouts, buffer))
+
+
+@rule("log_sigmoid_backward")
+def log_sigmoid_backward(grad: Layout, x: Layout, buffer: Layout) -> Factors:
+    return Factors([dims(grad), dims(x), dims(x) if buffer.shape == x.shape else None], [dims(x)])

@@ -8,7 +8,7 @@ from typing import Any
 from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, dims
-from hp.ops.rules.pointwise import elementwise
+from hp.ops.rules.helpers.forms import elementwise
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
 

@@ -8,9 +8,8 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
-from hp.ops.rules.reduce import reduced_dims
-from hp.ops.rules.slabs import slabs
-from hp.ops.rules.statistics import crosses
+from hp.ops.rules.helpers.forms import crosses, reduced_dims
+from hp.ops.rules.helpers.slabs import slabs
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
 

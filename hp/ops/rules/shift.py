@@ -1,40 +1,21 @@
 """Ops that move elements along a dim, or treat them by their position. At most a halo travels, except in a flip."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from hp.compat.private import Op
-from hp.layout import Coords, Dim, Layout
+from hp.layout import Dim, Layout
 from hp.layout.dim import Span
 from hp.ops.factors import ANY, Factors, Here, Plan, Run, Steps, dims, wrap_dim
+from hp.ops.rules.helpers.forms import fitted, in_one_piece, with_spans
+from hp.ops.rules.helpers.locate import positions
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
 
 aten = torch.ops.aten
-
-
-def in_one_piece(dim: Dim) -> Dim:
-    """`dim`, or a dim over the same axes of which each rank holds one span."""
-    return dim if len(dim) == 1 else dim.contiguous()
-
-
-def with_spans(dim: Dim, size: int, spans: Iterable[Span]) -> Dim:
-    """A dim of `size` over the axes of `dim`, of which each rank holds the given span."""
-    return Dim([dim.contiguous(size)[0].with_spans(tuple(spans))])
-
-
-def fitted(shard: torch.Tensor, have: dict[int, Span], want: dict[int, Span], value: Any = 0) -> torch.Tensor:
-    """A new tensor with the spans `want` of some dims, from one with the spans `have`. What it lacks is `value`."""
-    pads = [0] * 2 * shard.ndim
-    for d, (start, stop) in want.items():
-        low, high = max(start, have[d][0]), min(stop, have[d][1])
-        shard = shard.narrow(d, low - have[d][0], high - low) if high > low else shard.narrow(d, 0, 0)
-        at = 2 * (d % shard.ndim)
-        pads[at : at + 2] = (stop - high, low - start) if high > low else (stop - start, 0)
-    return aten.constant_pad_nd(shard, pads[::-1], value)
 
 
 def _margins(x: Layout, pad: Sequence[int]) -> dict[int, Span]:
@@ -152,22 +133,6 @@ def roll(x: Layout, shifts: Sequence[int], over: Sequence[int]) -> Factors | Ste
     return Steps(steps)
 
 
-@rule("repeat")
-def repeat(x: Layout, repeats: Sequence[int], *, out: torch.Tensor) -> Plan:
-    """Each rank repeats its own part, which interleaves a split dim."""
-    own = [Dim.whole(1)] * (out.ndim - x.ndim) + list(x.dims)
-    return Plan((x,), (x.replace(dims=[Dim.flatten([Dim.whole(n), dim]) for n, dim in zip(repeats, own)]),))
-
-
-def _diagonals(layout: Layout, coords: Coords, device: torch.device) -> torch.Tensor:
-    """The diagonal that each element of a rank's part of a matrix is on."""
-    rows, columns = (
-        torch.cat([torch.arange(*run, device=device) for run in dim.runs(coords) or [(0, 0)]])
-        for dim in layout.dims[-2:]
-    )
-    return columns - rows[:, None]
-
-
 @rule("tril triu")
 def triangle(x: Layout, diagonal: int, *, op: Op) -> Plan:
     x = x.reduced
@@ -176,20 +141,8 @@ def triangle(x: Layout, diagonal: int, *, op: Op) -> Plan:
         if all(len(dim) == 1 for dim in x.dims[-2:]):
             row, column = (dim[0].span(here.coords)[0] for dim in x.dims[-2:])
             return here.call(shard, diagonal=diagonal + row - column)
-        on = _diagonals(x, here.coords, shard.device)
+        rows, columns = (positions(dim, here.coords, shard.device) for dim in x.dims[-2:])
+        on = columns - rows[:, None]  # the diagonal that each element is on
         return shard.masked_fill(on > diagonal if op is aten.tril.default else on < diagonal, 0)
 
     return Plan((x,), (x,), kernel if any(dim.axes for dim in x.dims[-2:]) else None)
-
-
-@rule("eye.out eye.m_out")
-def eye(n: int, *, operands: list[Layout], out: torch.Tensor) -> Plan | None:
-    x = operands[0].reduced
-    kernel = lambda here, shard: shard.copy_(_diagonals(x, here.coords, shard.device) == 0)
-    return Plan((x,), (x,), kernel) if x.shape == out.shape else None
-
-
-@rule("zeros.out ones.out full.out")
-def filled(*, op: Op, operands: list[Layout], out: torch.Tensor, bound: dict[str, Any]) -> Steps | None:
-    value = bound.get("fill_value", int(op is aten.ones.out))
-    return Steps(lambda run, x: x.fill_(value)) if operands[0].shape == out.shape else None

@@ -1,4 +1,4 @@
-"""Sorting, the k largest, and order statistics."""
+"""Sorting, the k largest, order statistics, and searching what is sorted."""
 
 import functools
 import math
@@ -9,9 +9,9 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
-from hp.ops.rules.reduce import reduced_dims, reduction
-from hp.ops.rules.slabs import roomiest, slabs
-from hp.ops.rules.statistics import whole_index
+from hp.ops.rules.helpers.forms import reduced_dims, reduction, with_whole
+from hp.ops.rules.helpers.locate import whole_index
+from hp.ops.rules.helpers.slabs import roomiest, slabs
 from hp.ops.schema import schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -22,17 +22,6 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 def _along_whole(x: Layout, dim: int) -> Factors:
     names = dims(x)
     return Factors([names], [names, names], whole=[names[dim]])
-
-
-def with_whole(x: Layout, d: int) -> Layout:
-    """Dim `d` whole, each of its axes given to the dim with the most left to split. With none, it is gathered."""
-    new = x.reduced.with_dim(d, Dim.whole(x.shape[d]))
-    for axis in x.dims[d].axes:
-        room = {e: dim.longest for e, dim in enumerate(new.dims) if e != d and dim.longest > 1}
-        if room:
-            e = max(room, key=room.__getitem__)
-            new = new.with_dim(e, new.dims[e].subdivided(x.mesh, [axis]))
-    return new
 
 
 @rule("sort")
@@ -160,3 +149,18 @@ def topk(x: Layout, k: int, dim: int, largest: bool) -> Factors | Steps:
         return run.local(choose, pair(Dim.whole(k)), *map(run.move, offers, pair(Dim.whole(sum(counts)))))
 
     return Steps(steps)
+
+
+@rule("searchsorted")
+def searchsorted(sequence: Layout, values: Any, *, bound: dict[str, Any], operands: list[Any]) -> Factors:
+    batch = dims(sequence)[:-1]
+    result = [*batch, "values"] if batch else dims(values, "v")
+    # Places in the parts of a sorted sequence add up. Not so with a sorter, nor with NaN, which misleads the search.
+    along = [*batch, None if bound.get("sorter") or sequence.dtype.is_floating_point else "sorted"]
+    ins = [along, result, along] if len(operands) == 3 else [along, along]
+    return Factors(ins, [result])
+
+
+@rule("bucketize.Tensor")
+def bucketize(x: Layout, boundaries: Layout) -> Factors:
+    return Factors([dims(x), None], [dims(x)], skip_empty=False)

@@ -1,4 +1,7 @@
-"""Views that rearrange dims. Where a plan moves the operand, the view is of a copy that aliasing keeps in step."""
+"""Views that rearrange dims, their gradients, and the `_copy` form of every view.
+
+Where a plan moves the operand, the view is of a copy that aliasing keeps in step.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,8 +11,9 @@ import torch
 
 from hp.compat.private import Op
 from hp.layout import Dim, Layout
-from hp.ops.factors import ANY, Factors, Plan, dims, wrap_dim
-from hp.ops.table import rule
+from hp.ops.factors import ANY, Factors, Plan, Run, Steps, dims, wrap_dim
+from hp.ops.schema import schema_of
+from hp.ops.table import family, rule
 
 aten = torch.ops.aten
 
@@ -148,3 +152,19 @@ def unfold_backward(grad: Layout, dim: int, *, out: torch.Tensor) -> Factors:
     return Factors(
         [[*d, None]], [d], whole=d[dim], passes="sum", kernel=lambda here, g: here.call(g, input_sizes=here.shape)
     )
+
+
+@family(lambda op: torch.Tag.view_copy in op.tags and not schema_of(op).written)
+@rule("narrow_copy _reshape_copy")
+def view_copy(*, op: Op, out: Any) -> Steps:
+    """The view itself, which the runtime copies, as it does any result of Steps that aliases an operand."""
+    name, overload = str(op).split(".")[1:]
+    view = getattr(getattr(aten, name.removesuffix("_copy"), None), overload, None)
+
+    def steps(run: Run, x: torch.Tensor) -> Any:
+        if name in ("view_copy", "_reshape_copy") and overload == "default":  # these take any strides
+            return x.reshape(out.shape)
+        args, kwargs = schema_of(op).unbind(run.bound)
+        return view(*args, **kwargs)  # type: ignore[misc]
+
+    return Steps(steps)

@@ -1,15 +1,44 @@
-"""Bags of embeddings, as a lookup and a sum by bag. Split rows or split indices leave a pending sum of the bags."""
+"""Embeddings, and bags of them as a lookup and a sum by bag. A table's split rows leave a pending sum."""
 
 from typing import Any
 
 import torch
 
 from hp.layout import Dim, Layout
-from hp.ops.factors import Here, Run, Steps
-from hp.ops.locate import with_spare
+from hp.ops.factors import Factors, Here, Run, Steps, dims
+from hp.ops.rules.helpers.locate import locate, lookup, lookup_kernel, table_dims, with_spare
 from hp.ops.table import rule
 
 _MEAN, _MAX = 1, 2
+
+
+@rule("embedding")
+def embedding(weight: Layout, indices: Layout) -> Factors:
+    batch, names = dims(indices, "i"), table_dims(weight)
+    return lookup([names, batch], [*batch, names[1]], lookup_kernel([0], 1))
+
+
+@rule("embedding_dense_backward")
+def embedding_backward(
+    grad: Layout, indices: Layout, num_weights: int, padding_idx: int, scale_grad_by_freq: bool, *, like: Layout | None
+) -> Factors | Steps:
+    def by_frequency(run: Run, grad: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        ones = torch.ones_like(indices, dtype=torch.float32).unsqueeze(-1)
+        counts = run.call(ones, indices, padding_idx=-1, scale_grad_by_freq=False)
+        return run.call((grad / torch.embedding(counts, indices)).to(grad.dtype), indices, scale_grad_by_freq=False)
+
+    def kernel(here: Here, grad: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        if (rows := here.shape[0]) == num_weights:
+            return here.call(grad, indices)
+        local, mine = locate(here.outs[0].dims[0], here.coords, indices)
+        local = local.where(mine & (indices != padding_idx), rows)
+        return here.call(grad, local, num_weights=rows + 1, padding_idx=rows)[:rows]
+
+    if scale_grad_by_freq:
+        return Steps(by_frequency)
+    batch = dims(indices, "i")
+    like = like and like.without(indices.split_axes)  # as in forward, the batch keeps an axis that both want
+    return Factors([[*batch, "width"], batch], ["rows width"], passes="sum", through=[0], like=like, kernel=kernel)
 
 
 def _bags(indices: torch.Tensor, offsets: torch.Tensor, count: int, padding_idx: int) -> tuple[Any, Any]:

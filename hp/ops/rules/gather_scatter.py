@@ -1,4 +1,7 @@
-"""Writing at indices. Along a split dim every rank sees the indices, and writes those that it holds."""
+"""Reading and writing at indices along one dim.
+
+Where that dim is split, every rank sees the indices, and takes those that it holds. A read leaves a pending sum.
+"""
 
 import cmath
 from collections.abc import Sequence
@@ -8,39 +11,61 @@ import torch
 
 from hp.compat.private import Op
 from hp.layout import Layout
-from hp.ops.factors import ANY, Factors, Here, Kernel, Plan, Run, Steps, wrap_dim
-from hp.ops.locate import from_front, locate, only, with_spare
-from hp.ops.rules.lookup import is_partial, leading_part, table_dims
-from hp.ops.rules.sort import with_whole
+from hp.ops.factors import Factors, Here, Kernel, Plan, Run, Steps, wrap_dim
+from hp.ops.rules.helpers.forms import with_whole
+from hp.ops.rules.helpers.locate import (
+    cheapest,
+    from_front,
+    locate,
+    lookup,
+    lookup_kernel,
+    only,
+    table_dims,
+    with_spare,
+    writing,
+)
 from hp.ops.schema import schema_of
-from hp.ops.solver import solve
 from hp.ops.table import rule
 
 
-def writing(op: Op, operands: Sequence[Any], ins: Sequence[Any], kernel: Kernel, how: str | None) -> Factors | Plan:
-    """For an op that writes its last operand into its first. `how` is "set", "add", or None for any other way.
+@rule("index_select")
+def index_select(x: Layout, dim: int, index: Layout, *, out: torch.Tensor) -> Plan | Steps:
+    if index.ndim > 1:
+        raise IndexError("index_select(): Index is supposed to be a vector")
+    d, names = wrap_dim(dim, x.ndim), table_dims(x)
+    picks = "picks" if index.ndim and x.ndim else None
+    result = [picks if i == d else name for i, name in enumerate(names)]
+    factors = lookup([names, [picks] * index.ndim], result, lookup_kernel([d], x.ndim - d - 1))
+    return cheapest(factors, [x, index], out)
 
-    Dims that only the indices have are whole, to keep the order of writes. Sums need no order, so there each rank
-    can add its own part, and leave a pending sum.
-    """
-    x, source, in_place = operands[0], operands[-1], bool(schema_of(op).written)
-    apart = how == "add" and (not in_place or x.numel < source.numel)
-    factors = Factors(
-        ins,
-        [ins[0]],
-        whole=() if apart else {name for names in ins for name in names or ()} - set(ins[0]),
-        passes={"set": ANY, "add": "sum", None: ()}[how],
-        through=[0, len(ins) - 1],
-        added=[0] if apart else [],
-        kernel=kernel,
-        skip_empty=False,
-    )
-    if in_place or how != "add" or x.pending:
-        return factors
-    terms = [(axis, kind) for axis, kind in source.pending if kind == "sum" and axis not in x.split_axes]
-    return solve(
-        factors, [x.replace(pending=terms), *operands[1:]], [torch.empty(x.shape, dtype=x.dtype, device="meta")]
-    )
+
+def _leading_part(x: torch.Tensor, shape: Sequence[int], but: int | None = None) -> torch.Tensor:
+    """The corner of `x` that an index tensor of this shape reaches."""
+    for d, size in enumerate(shape[: x.ndim]):
+        x = x if d == but or size == x.shape[d] else x.narrow(d, 0, size)
+    return x
+
+
+def _is_partial(x: Layout, index: Layout, but: int | None = None) -> bool:
+    return any(d != but and a != b for d, (a, b) in enumerate(zip(x.shape, index.shape)))
+
+
+@rule("gather")
+def gather(x: Layout, dim: int, index: Layout, *, out: torch.Tensor) -> Plan | Steps:
+    d, names = wrap_dim(dim, x.ndim), table_dims(x)
+    if not index.numel:
+        return Steps(lambda run, x, index: torch.empty_like(index, dtype=x.dtype))
+    if _is_partial(x, index, d):
+        return Steps(lambda run, x, index: run.call(_leading_part(x, index.shape, d), index))
+    result = ["picks" if i == d else names[i] for i in range(index.ndim)]
+    return cheapest(lookup([names, result], result, lookup_kernel([d], 0)), [x, index], out)
+
+
+@rule("take")
+def take(x: Layout, index: Layout) -> Steps:
+    if index.dtype != torch.int64:
+        raise RuntimeError(f"take(): Expected a long tensor for index, but got {index.dtype}")
+    return Steps(lambda run, x, index: torch.ops.aten.index(x.reshape(-1), [index]))
 
 
 def _kernel(op: Op, d: int, adds: bool = False, wraps: bool = False) -> Kernel:
@@ -67,8 +92,8 @@ def scatter(x: Layout, dim: int, index: Layout, *, op: Op, operands: list[Any], 
     def on_corner(run: Run, x: torch.Tensor, index: torch.Tensor, *src: torch.Tensor) -> torch.Tensor:
         target = x if schema.written else x.clone()
         if index.numel():
-            corner = leading_part(target, index.shape, d)
-            corner.copy_(run.call(corner, index, *(leading_part(s, index.shape) for s in src)))
+            corner = _leading_part(target, index.shape, d)
+            corner.copy_(run.call(corner, index, *(_leading_part(s, index.shape) for s in src)))
         return target
 
     def on_rows(run: Run, target: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
@@ -78,7 +103,7 @@ def scatter(x: Layout, dim: int, index: Layout, *, op: Op, operands: list[Any], 
         return run.move(run.call(*moved), x.reduced)
 
     d, names = wrap_dim(dim, x.ndim), table_dims(x)
-    if not index.numel or is_partial(x, index, d) or (src and is_partial(src, index)):
+    if not index.numel or _is_partial(x, index, d) or (src and _is_partial(src, index)):
         return Steps(on_corner)
     way = "sum" if "add" in schema.name else bound.get("reduce", "set")
     how = {"set": "set", "add": "add", "sum": "add"}.get(way) if src and bound.get("include_self", True) else None

@@ -1,4 +1,4 @@
-"""Tensors as sets: membership and distinct values."""
+"""Which values a tensor holds, and how often: membership, distinct values and histograms."""
 
 from typing import Any
 
@@ -6,7 +6,11 @@ import torch
 
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims
+from hp.ops.rules.helpers.forms import settled
+from hp.ops.rules.helpers.slabs import slabs
 from hp.ops.table import rule
+
+Tensor = torch.Tensor
 
 
 @rule("isin")
@@ -61,5 +65,43 @@ def unique(x: Layout, return_inverse: bool, *, return_counts: bool | None = None
         if return_counts:
             totals = places.new_zeros(values.shape).index_add_(0, places, run.move(counts, ragged.whole))
         return (values, inverse) if return_counts is None else (values, inverse, totals)
+
+    return Steps(steps)
+
+
+@rule("histc")
+def histc(x: Layout, bins: int, min: Any, max: Any) -> Steps:
+    counts = Layout.of(x.mesh, [Dim.whole(bins)], x.dtype, dict.fromkeys(x.split_axes, "sum"))
+
+    def steps(run: Run, x: Tensor) -> Tensor:
+        x = settled(run, x)
+        low, high = run.read(torch.stack(x.aminmax())) if min == max and x.numel() else (min, max)
+        return run.local(lambda here, shard: here.call(shard, min=low, max=high), counts, x)
+
+    return Steps(steps)
+
+
+@rule("bincount")
+def bincount(x: Layout, weights: Layout | None, minlength: int) -> Steps | None:
+    integral = not (x.dtype.is_floating_point or x.dtype.is_complex or x.dtype == torch.bool)
+    if not (x.ndim == 1 and x.numel and integral and minlength >= 0 and (weights or x).shape == x.shape):
+        return None  # torch refuses it, or there is nothing to count
+    dtype = torch.int64 if weights is None else torch.float32 if weights.dtype == torch.float32 else torch.float64
+    along = (x if x.split_axes else weights or x).reduced
+
+    def kernel(here: Here, index: Tensor, terms: Tensor | None) -> Tensor:
+        counts = index.new_zeros(here.shape, dtype=dtype)
+        each = counts.new_ones(()).expand(index.shape) if terms is None else terms
+        for bins, amounts in zip(slabs(index, 0), slabs(each, 0)):
+            counts.index_add_(0, bins.long(), amounts.to(dtype))
+        return counts
+
+    def steps(run: Run, index: Tensor, terms: Tensor | None) -> Tensor:
+        low, high = run.read(torch.stack(index.aminmax()))
+        if low < 0:
+            raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+        counts = Layout.of(x.mesh, [Dim.whole(max(high + 1, minlength))], dtype, dict.fromkeys(along.axes, "sum"))
+        operands = (t if t is None else run.move(t, along.replace(dtype=t.dtype)) for t in (index, terms))
+        return run.local(kernel, counts, *operands)
 
     return Steps(steps)
