@@ -8,7 +8,7 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Run, Steps, dims
-from hp.ops.rules.helpers.forms import check_floating, crosses, reduced_dims, reduction, settled
+from hp.ops.rules.helpers.forms import along, check_floating, crosses, reduced_dims, reduction, settled
 from hp.ops.rules.helpers.slabs import mapped, sums, widened
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
@@ -22,9 +22,9 @@ def _sum_of_exps(run: Run, x: Tensor, shift: Tensor, over: list[int]) -> Tensor:
 
 @rule("_softmax _log_softmax _safe_softmax")
 def softmax(x: Layout, dim: int, *, op: Op, out: Any, half_to_float: bool = False) -> Factors | Steps:
-    name, names, over = schema_of(op).name, dims(x), reduced_dims(x, dim)
+    name, over = schema_of(op).name, reduced_dims(x, dim)
     if not crosses(x, over):
-        return Factors([names], [names], whole=names[dim])
+        return along(x, dim)
     check_floating(op, x.replace(dtype=out.dtype))
 
     def formula(x: Tensor, largest: Tensor, total: Tensor) -> Tensor:
@@ -46,9 +46,9 @@ def softmax(x: Layout, dim: int, *, op: Op, out: Any, half_to_float: bool = Fals
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
 def softmax_backward(grad: Layout, output: Layout, dim: int, *, op: Op) -> Factors | Steps:
-    names, over, is_log = dims(output), reduced_dims(output, dim), "log" in schema_of(op).name
+    over, is_log = reduced_dims(output, dim), schema_of(op).name == "_log_softmax_backward_data"
     if not any(crosses(x, over) for x in (grad, output)):
-        return Factors([names, names], [names], whole=names[dim])
+        return along(output, dim, ins=2)
 
     def formula(grad: Tensor, y: Tensor, total: Tensor) -> Tensor:
         return torch.addcmul(grad, y.exp(), total, value=-1) if is_log else y * (grad - total)
@@ -83,9 +83,8 @@ def logsumexp(x: Layout, dim: Any, keepdim: bool, *, out: Any) -> Factors | Step
 @rule("glu glu_backward")
 def glu(*, bound: dict[str, Any], operands: list[Any], dim: int) -> Factors | Steps:
     """With the two halves interleaved, a split dim takes no traffic."""
-    names = dims(bound["self"])
     if not crosses(bound["self"], [dim]):
-        return Factors([names] * len(operands), [names], whole=names[dim])
+        return along(bound["self"], dim, ins=len(operands))
 
     def steps(run: Run, *tensors: Tensor) -> Tensor:
         value, gate = widened(tensors[-1]).chunk(2, dim)

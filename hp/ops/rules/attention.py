@@ -12,23 +12,18 @@ from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.meta import STATIC_MENDS
-from hp.ops.rules.helpers.forms import blank
+from hp.ops.rules.helpers.forms import blank, pending_over, resized
 from hp.ops.rules.helpers.locate import positions
 from hp.ops.schema import Kwargs, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
 
 Tensor = torch.Tensor
-_CPU, _FLASH, _EFFICIENT, _CUDNN, _OVERRIDEABLE = _KERNELS = [
-    f"_scaled_dot_product_{name}"
-    for name in (
-        "flash_attention_for_cpu",
-        "flash_attention",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-    )
-]
+_CPU = "_scaled_dot_product_flash_attention_for_cpu"
+_FLASH = "_scaled_dot_product_flash_attention"
+_EFFICIENT = "_scaled_dot_product_efficient_attention"
+_CUDNN = "_scaled_dot_product_cudnn_attention"
+_KERNELS = [_CPU, _FLASH, _EFFICIENT, _CUDNN, "_scaled_dot_product_fused_attention_overrideable"]
 _LIBRARY = torch.library.Library("hp", "FRAGMENT")
 
 
@@ -96,15 +91,6 @@ def _offset_seed(seed: Tensor, by: int) -> Tensor:
     return moved.view(seed.dtype)
 
 
-def _resized(x: Tensor, shape: Any, fill: float = 0) -> Tensor:
-    """Cut or padded at the end of each dim."""
-    if x.shape == tuple(shape):
-        return x
-    if not x.numel():
-        return x.new_full(shape, fill)
-    return F.pad(x, [n for have, want in zip(x.shape[::-1], shape[::-1]) for n in (0, want - have)], value=fill)
-
-
 class _Split:
     """How one attention is split. Forward and backward both work it out from the same four operands."""
 
@@ -142,16 +128,6 @@ class _Split:
             along = Dim([along[0].with_sizes([*along[0].sizes[:-1], along[0].sizes[-1] + extra])])
         return Layout.of(self.q.mesh, [*self.q.dims[:2], along, *map(Dim.whole, t.shape[3:])], t.dtype)
 
-    def gradient(self, name: str, dtype: torch.dtype) -> Layout:
-        layout = self.ins[name]
-        return layout.replace(dtype=dtype, pending={a: "sum" for a in self.q.axes if a not in layout.axes})
-
-    def stream(self, coords: Coords) -> int:
-        place = 0
-        for axis in self.q.axes:
-            place = place * self.q.mesh.count([axis]) + coords[axis]
-        return place
-
     def key_heads(self, coords: Coords, device: torch.device) -> Tensor:
         return positions(self.heads, coords, device) // self.group
 
@@ -173,8 +149,10 @@ class _Split:
             if self.name == _EFFICIENT and any(step % 8 for step in bias.stride()[:-1]):  # it reads aligned rows
                 bias = F.pad(bias, (0, -bias.shape[-1] % 8))[..., : bias.shape[-1]]
             bias = bias.expand(*q.shape[:3], self.keys)
+        if bias is not None:
+            changes[self.bias_name] = bias
         q, k, v = (t if t.stride(-1) == 1 else t.contiguous() for t in (q, k, v))
-        return shards | changes | {"query": q, "key": k, "value": v} | ({} if bias is None else {self.bias_name: bias})
+        return shards | changes | {"query": q, "key": k, "value": v}
 
 
 def _covered(bound: Kwargs) -> bool:
@@ -199,16 +177,14 @@ def attention(*, op: Op, bound: Kwargs, out: Any) -> Plan | None:
     def kernel(here: Here, *shards: Any) -> Any:
         given = split.arguments(here.coords, dict(zip(schema.tensors, shards)))
         if not shards[0].numel():  # the kernels refuse an empty shard, but its rank owes a draw and the shared results
-            given = {
-                name: bound[name] and shards[0].new_zeros(1, 1, 8, bound[name].shape[-1]) for name in schema.tensors
-            }
-            given |= dict.fromkeys({split.bias_name} & set(given))
+            given = dict.fromkeys(schema.tensors)
+            given |= {name: shards[0].new_zeros(1, 1, 8, bound[name].shape[-1]) for name in ("query", "key", "value")}
         args, kwargs = schema.unbind(bound | given)
-        stream, last = split.stream(here.coords), here.coords == mesh.slots(split.q.axes)[-1]
+        stream, last = mesh.index(here.coords, split.q.axes), here.coords == mesh.slots(split.q.axes)[-1]
         made = list(_RESEEDED[schema.name](stream, last, *args, **kwargs) if split.drops else op(*args, **kwargs))
         if split.drops:  # the seed that all ranks share
             made[seed] = _offset_seed(made[seed], -stream)
-        made[:2] = (layout and _resized(t, layout.local_shape(here.coords)) for t, layout in zip(made[:2], outs))
+        made[:2] = (layout and resized(t, layout.local_shape(here.coords)) for t, layout in zip(made[:2], outs))
         return [mine if isinstance(common, Tensor) else common for mine, common in zip(made, out)]
 
     return Plan(tuple(split.ins[name] for name in schema.tensors), outs, kernel)
@@ -223,7 +199,8 @@ def attention_backward(*, op: Op, bound: Kwargs, out: Any) -> Plan | None:
     by_query = {name: split.like_queries(bound[name]) for name in (schema.names[0], "out", "logsumexp")}
     ins = {name: bound[name] and bound[name].whole for name in schema.tensors} | by_query | split.ins
     outs: list[Any] = [
-        split.gradient(name, t.dtype) if t is not None and split.ins[name] else None for name, t in zip(split.ins, out)
+        pending_over(x.replace(dtype=t.dtype), split.q.axes) if x and t is not None else None
+        for x, t in zip(split.ins.values(), out)
     ]
 
     def kernel(here: Here, *shards: Any) -> Any:
@@ -232,13 +209,16 @@ def attention_backward(*, op: Op, bound: Kwargs, out: Any) -> Plan | None:
         (batch, heads, length, _), keys = given["query"].shape, given["key"].shape[2]
         if split.name == _EFFICIENT:
             trimmed = own["logsumexp"][..., :length]
-            given["logsumexp"] = _resized(trimmed, (batch, heads, length + -length % 32), math.inf)
-        given["logsumexp"] = given["logsumexp"] if split.name == _CPU else given["logsumexp"].contiguous()
+            given["logsumexp"] = resized(trimmed, (batch, heads, length + -length % 32), math.inf)
+        if split.name != _CPU:
+            given["logsumexp"] = given["logsumexp"].contiguous()
         if split.drops:
-            given["philox_seed"] = _offset_seed(own["philox_seed"], split.stream(here.coords))
-        grads = list(here.call(**given, **({"max_q": length, "max_k": keys} if "max_q" in bound else {})))
+            given["philox_seed"] = _offset_seed(own["philox_seed"], split.q.mesh.index(here.coords, split.q.axes))
+        if "max_q" in bound:
+            given |= {"max_q": length, "max_k": keys}
+        grads = list(here.call(**given))
         for i in (1, 2):
-            grad = _resized(grads[i], (*grads[i].shape[:2], split.keys, grads[i].shape[3]))
+            grad = resized(grads[i], (*grads[i].shape[:2], split.keys, grads[i].shape[3]))
             if split.picks:
                 zeros = grad.new_zeros(outs[i].local_shape(here.coords))
                 grad = zeros.index_add_(1, split.key_heads(here.coords, grad.device), grad)

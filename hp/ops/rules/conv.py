@@ -14,7 +14,7 @@ from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Span
 from hp.ops.factors import Factors, Here, Plan
-from hp.ops.rules.helpers.forms import batched, blank, fitted, in_one_piece, with_spans
+from hp.ops.rules.helpers.forms import batched, blank, fitted, in_one_piece, pending_over
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
 from hp.ops.table import rule
@@ -61,6 +61,13 @@ class _Slide(NamedTuple):
         return (start, stop), (first, first + count + 1 + overhangs)
 
 
+def _cut_like(dim: Dim, model: Dim) -> Dim:
+    """`dim` in one piece over the axes of `model`."""
+    if dim.size == model.size:
+        return model
+    return in_one_piece(dim) if dim.axes == model.axes else model.contiguous(dim.size)
+
+
 class _Halo(dict[int, _Slide]):
     """The slides of an op's split spatial dims, which are counted from the last."""
 
@@ -72,15 +79,7 @@ class _Halo(dict[int, _Slide]):
         spatial, wide, narrow = range(-len(sizes), 0), wide.without(taken), narrow.without(taken)
         lead = wide if any(wide.dims[d].axes for d in spatial) else narrow
         for d in (d for d in spatial if lead.dims[d].axes and wide.shape[d] and narrow.shape[d]):
-            model = in_one_piece(lead.dims[d])
-            a, b = [
-                model
-                if dim.size == model.size
-                else in_one_piece(dim)
-                if dim.axes == model.axes
-                else model.contiguous(dim.size)
-                for dim in (wide.dims[d], narrow.dims[d])
-            ]
+            a, b = (_cut_like(side.dims[d], in_one_piece(lead.dims[d])) for side in (wide, narrow))
             extent = option("dilation", [1]) * (sizes[d] - 1) + 1
             self[d] = _Slide(
                 a, b, extent, option("stride", sizes), option("padding", [0]), bound.get("ceil_mode", False)
@@ -89,15 +88,15 @@ class _Halo(dict[int, _Slide]):
     def _split(self, layout: Layout, span: Callable[[_Slide, Span, Span], Span]) -> Layout:
         for d, s in self.items():
             spans = (span(s, *pair) for pair in zip(s.wide[0].spans, s.narrow[0].spans))
-            layout = layout.with_dim(d, with_spans(s.wide, layout.shape[d], spans))
+            layout = layout.with_dim(d, Dim.windows(layout.mesh, layout.shape[d], spans, s.wide.axes))
         return layout
 
     def wide(self, layout: Layout, own: bool = True, halo: bool = False) -> Layout:
         """`layout` with each rank's own part of the wide side, what its own windows read, or both."""
-        return self._split(layout, lambda s, w, n: _hull(*[w] * own, s.reads(n)) if halo else w)
+        return self._split(layout, lambda s, w, n: _hull(w if own else (0, 0), s.reads(n)) if halo else w)
 
     def narrow(self, layout: Layout, own: bool = True, halo: bool = False) -> Layout:
-        return self._split(layout, lambda s, w, n: _hull(*[n] * own, s.touching(w)) if halo else n)
+        return self._split(layout, lambda s, w, n: _hull(n if own else (0, 0), s.touching(w)) if halo else n)
 
     def held(self, layout: Layout, coords: Coords) -> Spans:
         return {d: layout.dims[d][0].span(coords) for d in self}
@@ -160,10 +159,6 @@ def convolution(x: Layout, w: Layout, bias: Layout | None, *, out: torch.Tensor,
     return Plan((source, *plan.in_layouts[1:]), (result,), kernel)
 
 
-def _summed(layout: Layout, axes: Collection[str]) -> Layout:
-    return layout.replace(pending={axis: "sum" for axis in axes if axis not in layout.split_axes})
-
-
 @rule("convolution_backward")
 def convolution_backward(grad: Layout, x: Layout, w: Layout, *, bound: dict[str, Any]) -> Plan:
     """Split as the forward op was: the batch first, whichever gradients are asked for."""
@@ -180,7 +175,8 @@ def convolution_backward(grad: Layout, x: Layout, w: Layout, *, bound: dict[str,
         own_grad, own_x = halo.narrow(own_grad), halo.wide(own_x)
         ins = halo.narrow(own_grad, halo=mask[0]), halo.wide(own_x, halo=mask[1]), w
     axes = {*taken, *own_x.split_axes}
-    outs = _summed(own_x, axes), _summed(w, axes), _summed(own_grad.replace(dims=own_grad.dims[1:2]), own_grad.axes)
+    bias = own_grad.replace(dims=own_grad.dims[1:2])
+    outs = pending_over(own_x, axes), pending_over(w, axes), pending_over(bias, own_grad.axes)
 
     def kernel(here: Here, grad: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> list[Any]:
         held_grad, held_x, my_grad, my_x = (halo.held(side, here.coords) for side in (*ins[:2], own_grad, own_x))
@@ -216,12 +212,12 @@ def _rebased(indices: torch.Tensor, old: Sequence[Span], new: Sequence[Span]) ->
     return flat.clamp(0, step - 1)  # a dilated window of padding only has a stray index, which torch would write at
 
 
-_POOLS = ["avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices"]
+_POOLS = {"avg_pool2d": 2, "avg_pool3d": 3, "max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}  # spatial dims
 
 
 def _pooling(x: Layout, pooled: Layout, op: Op, bound: dict[str, Any]) -> tuple[Layout, Layout, _Halo, list[Span]]:
     """The two sides with the batch and channels of `x`, their halo, and the whole plane."""
-    count = 2 if "2d" in schema_of(op).name else 3
+    count = _POOLS[schema_of(op).name.removesuffix("_backward")]
     lead = x if x.split_axes else pooled
     wide, narrow = [side.reduced.replace(dims=[*lead.dims[:-count], *side.whole.dims[-count:]]) for side in (x, pooled)]
     sizes = list(bound["kernel_size"]) * (count // len(bound["kernel_size"]))

@@ -6,7 +6,7 @@ import torch
 
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims
-from hp.ops.rules.helpers.forms import settled
+from hp.ops.rules.helpers.forms import pending_over, settled
 from hp.ops.rules.helpers.slabs import slabs
 from hp.ops.table import rule
 
@@ -14,23 +14,23 @@ Tensor = torch.Tensor
 
 
 @rule("isin")
-def isin(elements: Any, test: Any, *, invert: bool, operands: list[Layout], out: torch.Tensor) -> Factors | Steps:
+def isin(elements: Any, test: Any, *, invert: bool, operands: list[Layout], out: Tensor) -> Factors | Steps:
     """The elements keep their layout. Of a split test set and the answers, the smaller travels."""
     x = elements.reduced if isinstance(elements, Layout) else Layout.replicated(test.mesh, (), out.dtype)
     parts = test.reduced.without(x.split_axes) if isinstance(test, Layout) else None
     if not parts or not parts.split_axes or parts.shard_bytes * x.dtype.itemsize <= x.shard_bytes:
         return Factors([dims(x) if isinstance(elements, Layout) else None, None][: len(operands)], [dims(x)])
     answer = x.replace(dtype=out.dtype)
-    found = answer.replace(pending=dict.fromkeys(parts.split_axes, "min" if invert else "max"))
+    found = pending_over(answer, parts.split_axes, "min" if invert else "max")
 
-    def steps(run: Run, *xs: torch.Tensor) -> torch.Tensor:
+    def steps(run: Run, *xs: Tensor) -> Tensor:
         moved = map(run.move, xs, [x, parts][-len(xs) :])
         return run.move(run.local(lambda here, *shards: here.call(*shards), found, *moved), answer)
 
     return Steps(steps)
 
 
-def _sorted_runs(here: Here, shard: torch.Tensor) -> Any:
+def _sorted_runs(here: Here, shard: Tensor) -> Any:
     """For each element, the place of its value among the shard's distinct ones; and how many those are."""
     values, order = shard.flatten().sort(stable=True)
     starts = torch.ones_like(values, dtype=torch.bool)
@@ -39,7 +39,7 @@ def _sorted_runs(here: Here, shard: torch.Tensor) -> Any:
     return runs.view(shard.shape), starts.sum().view(1)
 
 
-def _distinct(here: Here, shard: torch.Tensor, runs: torch.Tensor) -> Any:
+def _distinct(here: Here, shard: Tensor, runs: Tensor) -> Any:
     runs = runs.flatten()
     counts = runs.new_zeros(here.shape).index_add_(0, runs, torch.ones_like(runs))
     return shard.new_empty(here.shape).scatter_(0, runs, shard.flatten()), counts
@@ -52,7 +52,7 @@ def unique(x: Layout, return_inverse: bool, *, return_counts: bool | None = None
         return None
     mesh, axes, indices = x.mesh, x.split_axes, x.reduced.replace(dtype=torch.long)
 
-    def steps(run: Run, data: torch.Tensor) -> Any:
+    def steps(run: Run, data: Tensor) -> Any:
         data = run.move(data, x.reduced)
         one_each = Layout.of(mesh, [Dim.chunked(mesh, mesh.count(axes), axes)], torch.long)
         runs, sizes = run.local(_sorted_runs, [indices, one_each], data)

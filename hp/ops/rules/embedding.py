@@ -6,7 +6,7 @@ import torch
 
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims
-from hp.ops.rules.helpers.locate import locate, lookup, lookup_kernel, table_dims, with_spare
+from hp.ops.rules.helpers.locate import locate, lookup, table_dims, with_spare
 from hp.ops.table import rule
 
 _MEAN, _MAX = 1, 2
@@ -15,7 +15,7 @@ _MEAN, _MAX = 1, 2
 @rule("embedding")
 def embedding(weight: Layout, indices: Layout) -> Factors:
     batch, names = dims(indices, "i"), table_dims(weight)
-    return lookup([names, batch], [*batch, names[1]], lookup_kernel([0], 1))
+    return lookup([names, batch], [*batch, names[1]], [0], 1)
 
 
 @rule("embedding_dense_backward")

@@ -9,6 +9,7 @@ from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan, Steps, dims
 from hp.ops.meta import MENDS, Operand, dense_strides
 from hp.ops.rules.helpers.locate import positions
+from hp.ops.schema import Kwargs
 from hp.ops.table import rule
 
 aten = torch.ops.aten
@@ -19,7 +20,7 @@ def shaped_like(x: Layout) -> Factors:
     return Factors([dims(x)], [dims(x)], unread=[0], skip_empty=False)
 
 
-def _mend_empty(out: torch.Tensor, bound: dict[str, Any]) -> torch.Tensor:
+def _mend_empty(out: torch.Tensor, bound: Kwargs) -> torch.Tensor:
     """A tensor without elements counts as dense, so the real kernels keep its strides, whatever they are."""
     if out.numel() or bound["memory_format"] not in (None, torch.preserve_format):
         return out
@@ -27,19 +28,20 @@ def _mend_empty(out: torch.Tensor, bound: dict[str, Any]) -> torch.Tensor:
 
 
 for _name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint"):
-    MENDS[getattr(torch.ops.aten, f"{_name}_like").default] = _mend_empty
+    MENDS[getattr(aten, f"{_name}_like").default] = _mend_empty
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided", any_number=True)
-def new(x: Layout, *, op: Op, out: torch.Tensor, like: Layout | None) -> Plan:
+def new(x: Layout, *, bound: Kwargs, out: torch.Tensor, like: Layout | None) -> Plan:
     """Split like the forward operand in backward, or like `x` if it has that shape; otherwise whole."""
     model = like or (x if x.shape == out.shape else Layout.replicated(x.mesh, out.shape, out.dtype))
     layout = model.reduced.replace(dtype=out.dtype)
     order = Operand(layout, out.stride()).order
 
     def kernel(here: Here, x: torch.Tensor) -> torch.Tensor:
-        strided = op is torch.ops.aten.new_empty_strided.default
-        return here.call(x, size=here.shape, **{"stride": dense_strides(here.shape, order)} if strided else {})
+        if "stride" in bound:
+            return here.call(x, size=here.shape, stride=dense_strides(here.shape, order))
+        return here.call(x, size=here.shape)
 
     return Plan((x,), (layout,), kernel)
 
@@ -68,17 +70,12 @@ def eye(n: int, *, operands: list[Layout], out: torch.Tensor) -> Plan | None:
 
 
 @rule("zeros.out ones.out full.out")
-def filled(*, op: Op, operands: list[Layout], out: torch.Tensor, bound: dict[str, Any]) -> Steps | None:
+def filled(*, op: Op, operands: list[Layout], out: torch.Tensor, bound: Kwargs) -> Steps | None:
     value = bound.get("fill_value", int(op is aten.ones.out))
     return Steps(lambda run, x: x.fill_(value)) if operands[0].shape == out.shape else None
 
 
-@rule("is_same_size")
+@rule("is_same_size _has_same_storage_numel")
 def is_same_size(a: Layout, b: Layout) -> Steps:
-    return Steps(lambda *_: a.shape == b.shape)
-
-
-@rule("_has_same_storage_numel")
-def has_same_storage_numel(a: Layout, b: Layout) -> Steps:
-    """Forward-mode autograd asks this before it uses a tangent as it is. For a view's tangent it insists on yes."""
+    """Forward-mode autograd asks the second before it uses a tangent as it is, and for a view's it insists on yes."""
     return Steps(lambda *_: a.shape == b.shape)

@@ -6,7 +6,8 @@ import torch
 
 from hp.compat.private import Op
 from hp.layout import Layout
-from hp.ops.factors import Factors, Run, Steps, dims
+from hp.ops.factors import Factors, Run, Steps
+from hp.ops.rules.helpers.forms import along
 from hp.ops.table import rule
 
 aten = torch.ops.aten
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 def fft(x: Layout, dim: Sequence[int], normalization: int, *, op: Op, out: torch.Tensor) -> Factors | Steps:
     """Over several dims, one is transformed at a time while another holds its split, so that none is gathered."""
     if len(dim) < 2 or not any(x.dims[d].axes for d in dim):
-        return Factors([dims(x)], [dims(x)], whole=dims(x)[dim])
+        return along(x, dim)
     forward, backward = op is aten._fft_r2c.default, op is aten._fft_c2r.default
     order = sorted(dim, key=lambda d: ((d == dim[-1]) * (backward - forward), bool(x.dims[d].axes)))
     result = [old if old.size == size else old.contiguous(size) for old, size in zip(x.dims, out.shape)]

@@ -13,17 +13,7 @@ from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Kernel, Plan, Run, Steps, wrap_dim
 from hp.ops.rules.helpers.forms import with_whole
-from hp.ops.rules.helpers.locate import (
-    cheapest,
-    from_front,
-    locate,
-    lookup,
-    lookup_kernel,
-    only,
-    table_dims,
-    with_spare,
-    writing,
-)
+from hp.ops.rules.helpers.locate import cheapest, from_front, locate, lookup, only, table_dims, with_spare, writing
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
 
@@ -35,7 +25,7 @@ def index_select(x: Layout, dim: int, index: Layout, *, out: torch.Tensor) -> Pl
     d, names = wrap_dim(dim, x.ndim), table_dims(x)
     picks = "picks" if index.ndim and x.ndim else None
     result = [picks if i == d else name for i, name in enumerate(names)]
-    factors = lookup([names, [picks] * index.ndim], result, lookup_kernel([d], x.ndim - d - 1))
+    factors = lookup([names, [picks] * index.ndim], result, [d], x.ndim - d - 1)
     return cheapest(factors, [x, index], out)
 
 
@@ -58,7 +48,7 @@ def gather(x: Layout, dim: int, index: Layout, *, out: torch.Tensor) -> Plan | S
     if _is_partial(x, index, d):
         return Steps(lambda run, x, index: run.call(_leading_part(x, index.shape, d), index))
     result = ["picks" if i == d else names[i] for i in range(index.ndim)]
-    return cheapest(lookup([names, result], result, lookup_kernel([d], 0)), [x, index], out)
+    return cheapest(lookup([names, result], result, [d], 0), [x, index], out)
 
 
 @rule("take")
@@ -105,7 +95,7 @@ def scatter(x: Layout, dim: int, index: Layout, *, op: Op, operands: list[Any], 
     d, names = wrap_dim(dim, x.ndim), table_dims(x)
     if not index.numel or _is_partial(x, index, d) or (src and _is_partial(src, index)):
         return Steps(on_corner)
-    way = "sum" if "add" in schema.name else bound.get("reduce", "set")
+    way = "sum" if schema.name in ("scatter_add", "scatter_add_") else bound.get("reduce", "set")
     how = {"set": "set", "add": "add", "sum": "add"}.get(way) if src and bound.get("include_self", True) else None
     # Indices as large as the target, as in a sort's backward: rather than gather them, let another dim take the axes.
     if x.ndim and index.shape == x.shape and set(x.dims[d].axes) & set(index.dims[d].axes):
@@ -118,16 +108,15 @@ def scatter(x: Layout, dim: int, index: Layout, *, op: Op, operands: list[Any], 
 
 @rule("index_add index_add_ index_copy index_copy_ index_reduce index_reduce_")
 def index_add(x: Layout, dim: int, index: Layout, source: Layout, alpha: Any = 1, *, op: Op) -> Factors | Plan:
-    d, names, name = wrap_dim(dim, x.ndim), table_dims(x), schema_of(op).name
+    d, names, name = wrap_dim(dim, x.ndim), table_dims(x), schema_of(op).name.removesuffix("_")
+    operands = [x, index, source]
     if index.ndim > 1 or source.shape != (*x.shape[:d], index.numel, *x.shape[d + 1 :]) or not x.ndim:
         # Either scalars, or a call that the kernel will refuse.
-        return writing(
-            op, [x, index, source], [names if x.ndim == 1 else [None] * x.ndim, None, None], _kernel(op, d), None
-        )
-    how = "add" if "add" in name and cmath.isfinite(alpha) else "set" if "copy" in name else None
+        return writing(op, operands, [names if x.ndim == 1 else [None] * x.ndim, None, None], _kernel(op, d), None)
+    how = {"index_add": "add", "index_copy": "set"}.get(name) if cmath.isfinite(alpha) else None
     picks = "picks" if index.ndim else None
     ins = [names, [picks] * index.ndim, [*names[:d], picks, *names[d + 1 :]]]
-    return writing(op, [x, index, source], ins, _kernel(op, d, how == "add"), how)
+    return writing(op, operands, ins, _kernel(op, d, how == "add"), how)
 
 
 @rule("index_fill index_fill_")

@@ -13,7 +13,7 @@ from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Kernel, Plan, Run, Steps, dims
 from hp.ops.rules.helpers.forms import in_one_piece
-from hp.ops.rules.helpers.locate import cheapest, from_front, locate, lookup, lookup_kernel, only, table_dims, writing
+from hp.ops.rules.helpers.locate import cheapest, from_front, locate, lookup, only, table_dims, writing
 from hp.ops.schema import schema_of
 from hp.ops.table import decompose, rule
 
@@ -134,8 +134,8 @@ def index(x: Layout, indices: Sequence[Any], *, out: Any) -> Plan | Steps | None
             return Steps(lambda run, x, *key: _select_masked(run, x, key[starts[0]], starts[0]))
         return Steps(lambda run, x, *key: aten.index(x, _as_integers(key)))
     picks, names = _Picks.of(indices), table_dims(x)
-    kernel = lookup_kernel(range(len(indices)), picks.trailing(x.ndim), wraps=True)
-    factors = lookup([names, *(dims(i, "i") for i in indices)], picks.names(names), kernel)
+    ins = [names, *(dims(i, "i") for i in indices)]
+    factors = lookup(ins, picks.names(names), range(len(indices)), picks.trailing(x.ndim), wraps=True)
     return cheapest(factors, [x, *indices], out)
 
 

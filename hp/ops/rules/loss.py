@@ -12,7 +12,7 @@ from hp.compat.private import Op
 from hp.layout import Coords, Dim, Layout
 from hp.layout.dim import Runs
 from hp.ops.factors import Factors, Here, Run, Steps, dims
-from hp.ops.rules.helpers.forms import blank, check_floating, dense_call, without_meta
+from hp.ops.rules.helpers.forms import blank, check_floating, dense_call, pending_over, without_meta
 from hp.ops.rules.helpers.locate import locate
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
@@ -60,7 +60,7 @@ def nll_loss(x: Layout, target: Layout, weight: Any, reduction: int, ignore_inde
 
     def steps(run: Run, *operands: Tensor) -> Any:
         moved = (t if t is None else run.move(t, layout) for t, layout in zip(operands, ins))
-        losses, weights = run.local(kernel, [each.replace(pending=dict.fromkeys(classes.axes, "sum")), each], *moved)
+        losses, weights = run.local(kernel, [pending_over(each, classes.axes), each], *moved)
         if reduction == _NONE and x.ndim > 1:
             return losses, weights.new_zeros(())
         total = weights.sum()
@@ -112,13 +112,13 @@ def elementwise_loss_backward(grad: Layout, x: Layout, *, reduction: int, operan
 
 @rule("multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward")
 def margin_loss(*, op: Op, bound: dict[str, Any], operands: list[Any], target: Layout, reduction: int) -> Steps | None:
-    x, schema = bound["self"], schema_of(op)
-    backward, multilabel = "backward" in schema.name, "multilabel" in schema.name
+    x = bound["self"]
+    backward, multilabel = "grad_output" in bound, "p" not in bound  # only the loss for one label has a power
     if x.ndim != 2 or not x.numel or target.shape != x.shape[: 1 + multilabel]:
         return None  # there is no batch to split, or torch refuses it
     shapes = [x.shape] if backward else [x.shape[: reduction == _NONE], x.shape][: 1 + multilabel]
     rows = lambda shape: ["n", "class"][: len(shape)]
-    ins = [None if name == "weight" else rows(bound[name].shape) for name in schema.tensors]
+    ins = [None if name == "weight" else rows(bound[name].shape) for name in schema_of(op).tensors]
     factors = _shares(ins, map(rows, shapes), x.numel, reduction, backward, whole="class")
     return without_meta(factors, operands, [blank(shape, x.dtype) for shape in shapes])
 

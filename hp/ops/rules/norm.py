@@ -69,12 +69,20 @@ def _grads(run: Run, mask: Sequence[bool], means: Means, over: list[int], operan
     )
 
 
-def _summed(x: Tensor, over: list[int]) -> Tensor:
-    return x.sum(over) if over else x
-
-
 def _masked(mask: Sequence[bool], *makers: Callable[[], Tensor]) -> tuple[Tensor | None, ...]:
     return tuple(make() if wanted else None for wanted, make in zip(mask, makers))
+
+
+def _others(x: Any) -> list[int]:
+    """The dims apart from the channels'."""
+    return [0, *range(2, x.ndim)]
+
+
+def _update(running: Sequence[Any], momentum: float, mean: Tensor, var: Tensor, count: Any) -> None:
+    """Move the running mean and variance, where there are any, towards those of `count` values."""
+    for old, new in zip(running, (mean, var * count / (count - 1))):
+        if old is not None:
+            old.copy_(widened(old) * (1 - momentum) + new.view(old.shape) * momentum)
 
 
 def _by_channel(x: Tensor, *vectors: Any) -> list[Any]:
@@ -180,7 +188,7 @@ def group_norm(x: Layout, weight: Any, bias: Any, group: int, eps: float, *, op:
 def group_norm_backward(grad: Layout, x: Layout, *, group: int, output_mask: Sequence[bool]) -> Factors | Steps:
     def steps(run: Run, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any) -> Any:
         operands = [x, grad, _per_channel(mean, x), _per_channel(rstd, x), *_by_channel(x, weight)]
-        return _grads(run, output_mask, _group_means(run, group), [0, *range(2, x.ndim)], operands)
+        return _grads(run, output_mask, _group_means(run, group), _others(x), operands)
 
     return _by_group(x, group, "aassp", "app") or Steps(steps)
 
@@ -195,9 +203,10 @@ def _first(bound: Kwargs, names: str, default: Any = None) -> Any:
 @rule("_batch_norm_no_update miopen_batch_norm")
 def batch_norm(x: Layout, *, op: Op, bound: Kwargs, operands: list[Any], out: Any) -> Steps | None:
     """The statistics are those of the whole batch, however it is split."""
-    name, over = schema_of(op).name, [0, *range(2, x.ndim)]
-    training, eps = bound.get("training", "with_update" in name), _first(bound, "eps epsilon")
-    momentum, functional = _first(bound, "momentum exponential_average_factor"), name.endswith("functional")
+    name, over = schema_of(op).name, _others(x)
+    training = bound.get("training", name in ("_batch_norm_with_update", "_batch_norm_with_update_functional"))
+    functional = name in ("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
+    momentum, eps = _first(bound, "momentum exponential_average_factor"), _first(bound, "eps epsilon")
     if not x.numel or not (training or all(operands[3:] or [None])):
         return None
     _check_parameters(op, *operands)
@@ -210,9 +219,7 @@ def batch_norm(x: Layout, *, op: Op, bound: Kwargs, operands: list[Any], out: An
         x, weight, bias = beside(run, x, *_by_channel(x, weight, bias))
         if training:
             mean, var = _moments(x, _means_over(run, over))
-            for old, new in zip(running, (mean, var * count / (count - 1))):
-                if old is not None:
-                    old.copy_(widened(old) * (1 - momentum) + new.view(old.shape) * momentum)
+            _update(running, momentum, mean, var, count)
         else:
             mean, var = map(widened, beside(run, x, *_by_channel(x, *running))[1:])
         rstd = (var + eps).rsqrt()
@@ -226,7 +233,7 @@ def batch_norm(x: Layout, *, op: Op, bound: Kwargs, operands: list[Any], out: An
 
 @rule("native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward")
 def batch_norm_backward(*, bound: Kwargs) -> Steps | None:
-    training, over = _first(bound, "train update", True), [0, *range(2, bound["input"].ndim)]
+    training, over = _first(bound, "train update", True), _others(bound["input"])
 
     def steps(run: Run, *_: Any) -> Any:
         given = run.bound
@@ -268,7 +275,7 @@ def weight_norm_backward(grad: Layout, v: Layout, g: Layout, dim: int) -> Steps:
 
     def steps(run: Run, grad: Tensor, v: Tensor, *vectors: Tensor) -> Any:
         v, grad, gain, norms = map(widened, beside(run, v, grad, *(t.reshape(shape) for t in vectors)))
-        along = _summed(grad * v, over).view(shape) / norms
+        along = ((grad * v).sum(over) if over else grad * v).view(shape) / norms
         return (grad - v * (along / norms)) * (gain / norms), along.view(g.shape)
 
     return Steps(steps)
@@ -299,26 +306,14 @@ MENDS[aten.native_group_norm_backward.default] = lambda out, bound: (
 # The parts from which torch builds SyncBatchNorm. Each sees the whole batch, however it is split.
 
 
-def _others(x: Any) -> list[int]:
-    """The dims apart from the channels'."""
-    return [0, *range(2, x.ndim)]
-
-
-def _update(run: Run, mean: Tensor, var: Tensor, count: Any) -> None:
-    momentum = run.bound["momentum"]
-    for name, new in (("running_mean", mean), ("running_var", var * count / (count - 1))):
-        if (old := run.bound[name]) is not None:
-            old.copy_(widened(old) * (1 - momentum) + new * momentum)
-
-
 @rule("batch_norm_stats batch_norm_update_stats")
 def statistics(x: Layout, *, op: Op) -> Steps | None:
-    def steps(run: Run, x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    def steps(run: Run, x: Tensor, *running: Any) -> tuple[Tensor, Tensor]:
         mean, var = (t.flatten() for t in _moments(x, _means_over(run, _others(x))))
         if op is aten.batch_norm_stats.default:
             spread = var + run.bound["eps"]
             return mean, spread.rsqrt().where(spread != 0, 0)
-        _update(run, mean, var, x.numel() // x.shape[1])
+        _update(running, run.bound["momentum"], mean, var, x.numel() // x.shape[1])
         return mean, var
 
     return Steps(steps) if x.numel else None
@@ -328,13 +323,13 @@ def statistics(x: Layout, *, op: Op) -> Steps | None:
 def pooled_statistics(*, eps: float) -> Steps:
     """From those of several batches, a row for each. The input only gives the dtype."""
 
-    def steps(run: Run, x: Tensor, means: Tensor, invstds: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    def steps(run: Run, x: Tensor, means: Tensor, invstds: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         counts = run.bound["counts"] if "counts" in run.bound else means.new_full((len(means),), run.bound["count"])
         counts = counts.to(means.dtype)[:, None]
         total = counts.sum()
         mean = (means * counts).sum(0) / total
         var = ((invstds.pow(-2) - eps + (means - mean).square()) * counts).sum(0) / total
-        _update(run, mean, var, total)
+        _update(rest[:2], run.bound["momentum"], mean, var, total)
         return mean, (var + eps).rsqrt()
 
     return Steps(steps)

@@ -39,13 +39,9 @@ def _tagged(op: Op) -> bool:
 
 @family(_tagged, any_number=True)
 @rule(_UNTAGGED, any_number=True)
-def pointwise(*, operands: list[Any], out: Any) -> Factors:
-    return elementwise(operands, out)
-
-
+# torch runs these on the meta device, to size the result of arithmetic with a tangent that is zero.
 @rule("prims::add prims::sub prims::mul prims::div")
-def primitive(*, operands: list[Any], out: Any) -> Factors:
-    """torch runs these on the meta device, to size the result of arithmetic with a tangent that is zero."""
+def pointwise(*, operands: list[Any], out: Any) -> Factors:
     return elementwise(operands, out)
 
 

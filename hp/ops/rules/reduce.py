@@ -34,7 +34,7 @@ def mean(x: Layout, dim: Any = None, keepdim: bool = False) -> Factors:
     over = reduced_dims(x, dim)
     count = math.prod(x.shape[d] for d in over)
 
-    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
+    def kernel(here: Here, shard: Tensor) -> Tensor:
         mine = math.prod(shard.shape[d] for d in over)
         return here.call(shard) if mine == count else here.call(shard) * (mine / count)
 
@@ -74,8 +74,8 @@ def variance(x: Layout, dim: Any, correction: Any, keepdim: bool, *, op: Op, out
         squares, rest = settled(run, sums(run, deviations, 2, over, x, mean))
         spread = (squares.real - rest.abs().square() / count).clamp_min(0) / freedom
         spread = spread if keepdim else spread.squeeze(over)
-        spread = spread.sqrt() if name.startswith("std") else spread
-        return (spread, mean if keepdim else mean.squeeze(over)) if name.endswith("mean") else spread
+        spread = spread.sqrt() if name in ("std", "std_mean") else spread
+        return (spread, mean if keepdim else mean.squeeze(over)) if name in ("var_mean", "std_mean") else spread
 
     return Steps(steps)
 
@@ -120,7 +120,8 @@ def extreme(x: Layout, dim: int | None, keepdim: bool, *, op: Op, out: Any) -> F
     name, over = schema_of(op).name, reduced_dims(x, dim)
     if not crosses(x, over):
         return reduction(x, over, keepdim, len(results(out)), whole=dims(x)[over])
-    if x.dtype.is_complex or (x.dtype == torch.bool and name.startswith("arg")):
+    largest, only_index = name in ("max", "argmax"), name in ("argmax", "argmin")
+    if x.dtype.is_complex or (x.dtype == torch.bool and only_index):
         raise RuntimeError(f"{name}(): does not support {x.dtype} input")
     flat = Dim.flatten(x.dims[d] for d in over)
 
@@ -129,16 +130,16 @@ def extreme(x: Layout, dim: int | None, keepdim: bool, *, op: Op, out: Any) -> F
             return shard.new_full(here.shape, x.numel, dtype=torch.int64)
         # A shard keeps the order of the whole, so its first extreme is the rank's first.
         row, along = (shard, over[0]) if len(over) == 1 else (shard.reshape(-1), 0)
-        own, local = (torch.max if name.endswith("max") else torch.min)(row, along, keepdim=True)
+        own, local = (torch.max if largest else torch.min)(row, along, keepdim=True)
         index = whole_index(flat, here.coords, local.view(here.shape))
         return index.where((own == best) | own.isnan(), x.numel)
 
     def steps(run: Run, shards: Tensor) -> Any:
         shards = settled(run, shards)
-        best = settled(run, (torch.amax if name.endswith("max") else torch.amin)(shards, over, keepdim=True))
+        best = settled(run, (torch.amax if largest else torch.amin)(shards, over, keepdim=True))
         index = run.local(first, summary(x, over, "min", torch.int64), shards, best)
         best, index = (t if keepdim else t.squeeze(over) for t in (best, index))
-        return index if name.startswith("arg") else (best, index)
+        return index if only_index else (best, index)
 
     return Steps(steps)
 

@@ -9,7 +9,7 @@ from hp.compat import patches
 from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Steps, dims
-from hp.ops.rules.helpers.forms import batched, blank, sized, without_meta
+from hp.ops.rules.helpers.forms import along, batched, blank, sized, without_meta
 from hp.ops.schema import Kwargs, schema_of
 from hp.ops.table import rule
 
@@ -77,7 +77,7 @@ def nearest(x: Layout, *, out: torch.Tensor, bound: Kwargs) -> Factors:
 
 @rule("channel_shuffle native_channel_shuffle")
 def channel_shuffle(x: Layout) -> Factors:
-    return Factors([dims(x)], [dims(x)], whole=dims(x)[1])
+    return along(x, 1)
 
 
 @rule("affine_grid_generator")

@@ -1,14 +1,13 @@
 """Scans. Across a split dim each rank starts from the totals of the ranks before it."""
 
-import math
 from typing import Any
 
 import torch
 
 from hp.compat.private import Op
 from hp.layout import Dim, Layout
-from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
-from hp.ops.rules.helpers.forms import crosses, reduced_dims
+from hp.ops.factors import Factors, Here, Run, Steps, wrap_dim
+from hp.ops.rules.helpers.forms import along, crosses, in_one_piece, reduced_dims
 from hp.ops.rules.helpers.slabs import slabs
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
@@ -23,19 +22,18 @@ _SCANS: dict[str, Any] = {
 
 @rule("cumsum.default cumprod.default logcumsumexp _logcumsumexp")
 def scan(x: Layout, dim: int, *, op: Op, out: Any) -> Factors | Steps:
-    name, names, d = schema_of(op).name.lstrip("_"), dims(x), wrap_dim(dim, x.ndim)
+    name, d = schema_of(op).name.lstrip("_"), wrap_dim(dim, x.ndim)
     has_branches = name == "logcumsumexp" and out.dtype.is_complex  # the order of its steps decides which is taken
     if has_branches or not crosses(x, reduced_dims(x, dim)):
-        return Factors([names], [names], whole=names[dim], passes="sum" if name == "cumsum" else ())
+        return along(x, dim, passes="sum" if name == "cumsum" else ())
     inexact = out.dtype.is_floating_point or out.dtype.is_complex
     if out.dtype == torch.bool or (name == "logcumsumexp" and not inexact):
         raise NotImplementedError(f'"{name}" not implemented for {out.dtype}')
     # A rank's product can overflow where the running one doesn't.
     wide = torch.promote_types(out.dtype, torch.double if name == "cumprod" else torch.float) if inexact else torch.long
     running, total = _SCANS[name]
-    along = x.dims[d] if len(x.dims[d]) == 1 else x.dims[d].contiguous()
-    source = x.reduced.with_dim(d, along)
-    ranks = Dim.chunked(x.mesh, math.prod(along.counts), along.axes)
+    source, axes = x.reduced.with_dim(d, in_one_piece(x.dims[d])), x.dims[d].axes
+    ranks = Dim.chunked(x.mesh, x.mesh.count(axes), axes)
     totals = source.with_dim(d, ranks).replace(dtype=wide)
 
     def begin(here: Here, shard: Tensor) -> Tensor:
@@ -52,12 +50,11 @@ def scan(x: Layout, dim: int, *, op: Op, out: Any) -> Factors | Steps:
     def steps(run: Run, x: Tensor) -> Tensor:
         x = run.move(x, source).to(out.dtype)
         own = run.local(begin, totals, x)
-        return run.local(finish, run.layout(x), x, run.move(own, totals.without(along.axes)))
+        return run.local(finish, run.layout(x), x, run.move(own, totals.without(axes)))
 
     return Steps(steps)
 
 
 @rule("cummax cummin")
 def running_extreme(x: Layout, dim: int) -> Factors:
-    names = dims(x)
-    return Factors([names], [names, names], whole=names[dim])
+    return along(x, dim, outs=2)

@@ -10,7 +10,7 @@ from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.layout.dim import Span
 from hp.ops.factors import ANY, Factors, Here, Plan, Run, Steps, dims, wrap_dim
-from hp.ops.rules.helpers.forms import fitted, in_one_piece, with_spans
+from hp.ops.rules.helpers.forms import along, fitted, in_one_piece
 from hp.ops.rules.helpers.locate import positions
 from hp.ops.schema import schema_of
 from hp.ops.table import rule
@@ -32,7 +32,7 @@ def constant_pad(x: Layout, pad: Sequence[int], value: Any, *, out: torch.Tensor
         dim, size = in_one_piece(x.dims[d]), out.shape[d]
         cuts = [cut and (size if cut == dim.size else min(max(cut + before, 0), size)) for cut, _ in dim[0].spans]
         source = source.with_dim(d, dim)
-        result = result.with_dim(d, with_spans(dim, size, itertools.pairwise([*cuts, size])))
+        result = result.with_dim(d, Dim.windows(x.mesh, size, itertools.pairwise([*cuts, size]), dim.axes))
 
     def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
         own = {d: source.dims[d][0].span(here.coords) for d in margins}
@@ -56,14 +56,15 @@ def _pad_one(x: torch.Tensor, d: int, before: int, after: int) -> torch.Tensor:
     return aten.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - d) + [before, after])
 
 
-_EDGE_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)]
+# Whether each of these reflects the edge, or repeats it.
+_EDGE_PADS = {f"{kind}_pad{n}d": kind == "reflection" for kind in ("reflection", "replication") for n in (1, 2, 3)}
 
 
 @rule(*_EDGE_PADS)
 def edge_pad(x: Layout, padding: Sequence[int], *, op: Op) -> Factors | Steps:
-    margins, reflects = _margins(x, padding), "reflection" in schema_of(op).name
+    margins, reflects = _margins(x, padding), _EDGE_PADS[schema_of(op).name]
     if not any(x.dims[d].axes for d in margins):
-        return Factors([dims(x)], [dims(x)], whole=dims(x)[list(margins)])
+        return along(x, list(margins))
 
     def steps(run: Run, x: torch.Tensor) -> torch.Tensor:
         for d, (before, after) in margins.items():
@@ -87,9 +88,9 @@ def _summed_at(run: Run, margin: torch.Tensor, edge: Layout, d: int) -> torch.Te
 
 @rule(*(f"{name}_backward" for name in _EDGE_PADS))
 def edge_pad_backward(grad: Layout, x: Layout, padding: Sequence[int], *, op: Op) -> Factors | Steps:
-    margins, reflects = _margins(x, padding), "reflection" in schema_of(op).name
+    margins, reflects = _margins(x, padding), _EDGE_PADS[schema_of(op).name.removesuffix("_backward")]
     if not any(x.dims[d].axes or grad.dims[d].axes for d in margins):
-        return Factors([dims(x)] * 2, [dims(x)], whole=dims(x)[list(margins)], unread=[1])
+        return along(x, list(margins), ins=2, unread=[1])
 
     def steps(run: Run, grad: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         for d, (before, after) in margins.items():
@@ -109,7 +110,7 @@ def flip(x: Layout, over: Sequence[int]) -> Plan:
     for d in (wrap_dim(d, x.ndim) for d in over if x.ndim):
         dim = in_one_piece(x.dims[d])
         mirrored = [(dim.size - stop, dim.size - start) for start, stop in dim[0].spans]
-        source, result = source.with_dim(d, with_spans(dim, dim.size, mirrored)), result.with_dim(d, dim)
+        source, result = source.with_dim(d, Dim.windows(x.mesh, dim.size, mirrored, dim.axes)), result.with_dim(d, dim)
     return Plan((source,), (result,))
 
 

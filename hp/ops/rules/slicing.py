@@ -7,7 +7,7 @@ import torch
 
 from hp.layout import Coords, Dim, Layout
 from hp.ops.factors import Here, Plan, Run, Steps, wrap_dim
-from hp.ops.schema import results
+from hp.ops.schema import Kwargs, results
 from hp.ops.table import rule
 
 
@@ -36,7 +36,7 @@ def _sliceable_within(dim: Dim, indices: range) -> bool:
     return indices[0] // dim[-1].size == indices[-1] // dim[-1].size
 
 
-def pieces_of(x: Layout, dim: int, pieces: Sequence[range]) -> Plan:
+def _pieces_of(x: Layout, dim: int, pieces: Sequence[range]) -> Plan:
     d = wrap_dim(dim, x.ndim)
     whole = _sliceable(x.dims[d], pieces)
     parts = [part for piece in pieces if (part := whole.sliced(piece)) is not None]
@@ -50,22 +50,18 @@ def pieces_of(x: Layout, dim: int, pieces: Sequence[range]) -> Plan:
     return Plan((x.with_dim(d, whole),), tuple(x.with_dim(d, part) for part in parts), kernel)
 
 
-def sliced_range(size: int, start: int | None, end: int | None, step: int) -> range:
-    return range(*slice(start, end, step).indices(size))
-
-
 @rule("slice.Tensor")
 def slice_(x: Layout, dim: int, start: int | None, end: int | None, step: int) -> Plan:
-    return pieces_of(x, dim, [sliced_range(x.shape[dim], start, end, step)])
+    return _pieces_of(x, dim, [range(x.shape[dim])[start:end:step]])
 
 
 @rule("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes")
 def split(x: Layout, dim: int, *, out: Sequence[torch.Tensor]) -> Plan:
     cuts = itertools.accumulate((piece.shape[dim] for piece in results(out)), initial=0)
-    return pieces_of(x, dim, [range(*span) for span in itertools.pairwise(cuts)])
+    return _pieces_of(x, dim, [range(*span) for span in itertools.pairwise(cuts)])
 
 
-def selections(x: Layout, dim: int, indices: Sequence[int]) -> Plan:
+def _selections(x: Layout, dim: int, indices: Sequence[int]) -> Plan:
     """Each index stays with the rank that owns it. The others hold scratch space of its shape."""
     d = wrap_dim(dim, x.ndim)
     along, rest = x.dims[d], x.dims[:d] + x.dims[d + 1 :]
@@ -81,12 +77,12 @@ def selections(x: Layout, dim: int, indices: Sequence[int]) -> Plan:
 
 @rule("select.int")
 def select(x: Layout, dim: int, index: int) -> Plan:
-    return selections(x, dim, [index % x.shape[dim]])
+    return _selections(x, dim, [index % x.shape[dim]])
 
 
 @rule("unbind.int")
 def unbind(x: Layout, dim: int) -> Plan:
-    return selections(x, dim, range(x.shape[dim]))
+    return _selections(x, dim, range(x.shape[dim]))
 
 
 def _into_zeros(grad: Layout, dim: int, size: int, selected: bool, like: Layout | None) -> Layout:
@@ -98,32 +94,32 @@ def _into_zeros(grad: Layout, dim: int, size: int, selected: bool, like: Layout 
     return like.replace(dtype=grad.dtype, owners=(), pending=[m for m in grad.pending if m[0] not in like.split_axes])
 
 
+def _piece(x: torch.Tensor, bound: Kwargs) -> torch.Tensor:
+    """The selection or the slice that the op's arguments name."""
+    if "index" in bound:
+        return x.select(bound["dim"], bound["index"])
+    return torch.ops.aten.slice.Tensor(x, bound["dim"], bound["start"], bound["end"], bound["step"])
+
+
 @rule("slice_backward select_backward")
-def piece_backward(grad: Layout, input_sizes: Sequence[int], dim: int, *, bound: dict, like: Layout | None) -> Steps:
-    selected = "index" in bound
-    layout = _into_zeros(grad, dim, input_sizes[dim], selected, like)
+def piece_backward(grad: Layout, input_sizes: Sequence[int], dim: int, *, bound: Kwargs, like: Layout | None) -> Steps:
+    layout = _into_zeros(grad, dim, input_sizes[dim], "index" in bound, like)
     if any(kind != "sum" for _, kind in layout.pending):
         layout = layout.reduced
 
     def steps(run: Run, grad: torch.Tensor) -> torch.Tensor:
         zeros = run.local(lambda here, shard: shard.new_zeros(here.shape), layout, grad.new_empty(()))
-        if selected:
-            zeros.select(dim, bound["index"]).copy_(grad)
-        else:
-            torch.ops.aten.slice.Tensor(zeros, dim, bound["start"], bound["end"], bound["step"]).copy_(grad)
+        _piece(zeros, bound).copy_(grad)
         return zeros
 
     return Steps(steps)
 
 
 @rule("slice_scatter select_scatter")
-def piece_scatter(x: Layout, src: Layout, dim: int, *, bound: dict) -> Steps:
+def piece_scatter(*, bound: Kwargs) -> Steps:
     def steps(run: Run, x: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
         out = x.clone()
-        if "index" in bound:
-            out.select(dim, bound["index"]).copy_(src)
-        else:
-            torch.ops.aten.slice.Tensor(out, dim, bound["start"], bound["end"], bound["step"]).copy_(src)
+        _piece(out, bound).copy_(src)
         return out
 
     return Steps(steps)

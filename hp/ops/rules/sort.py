@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
-from hp.ops.rules.helpers.forms import reduced_dims, reduction, with_whole
+from hp.ops.rules.helpers.forms import along, reduced_dims, reduction, with_whole
 from hp.ops.rules.helpers.locate import whole_index
 from hp.ops.rules.helpers.slabs import roomiest, slabs
 from hp.ops.schema import schema_of
@@ -19,22 +20,17 @@ from hp.ops.table import rule
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
-def _along_whole(x: Layout, dim: int) -> Factors:
-    names = dims(x)
-    return Factors([names], [names, names], whole=[names[dim]])
+def _on_rows(rows: Layout, outs: Sequence[Layout]) -> Steps:
+    """The op in a layout that has its dim whole, and then its results moved to `outs`."""
+    return Steps(lambda run, x: tuple(map(run.move, run.call(run.move(x, rows)), outs)))
 
 
 @rule("sort")
-def sort(x: Layout, *, dim: int) -> Factors | Steps:
+def sort(x: Layout, *, dim: int, out: Any) -> Factors | Steps:
     d = wrap_dim(dim, x.ndim)
     if not x.ndim or not x.dims[d].axes:
-        return _along_whole(x, d)
-    rows = with_whole(x, d)
-
-    def steps(run: Run, data: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(run.move(y, x.reduced.replace(dtype=y.dtype)) for y in run.call(run.move(data, rows)))
-
-    return Steps(steps)
+        return along(x, d, outs=2)
+    return _on_rows(with_whole(x, d), [x.reduced.replace(dtype=y.dtype) for y in out])
 
 
 @rule("median.dim nanmedian.dim mode kthvalue")
@@ -42,8 +38,7 @@ def order_statistic(x: Layout, *, dim: int, keepdim: bool, out: Any) -> Factors 
     factors = reduction(x, reduced_dims(x, dim), keepdim, 2, whole=dims(x)[dim])
     if not x.ndim or (rows := with_whole(x, wrap_dim(dim, x.ndim))) is x.reduced.without(x.dims[dim].axes):
         return factors
-    outs = solve(factors, [x], out).out_layouts
-    return Steps(lambda run, data: tuple(map(run.move, run.call(run.move(data, rows)), outs)))
+    return _on_rows(rows, solve(factors, [x], out).out_layouts)
 
 
 def _ordered_bits(x: torch.Tensor) -> torch.Tensor:
@@ -129,7 +124,7 @@ def topk(x: Layout, k: int, dim: int, largest: bool) -> Factors | Steps:
     if not 0 <= k <= (x.shape[d] if x.ndim else 1):
         raise RuntimeError("selected index k out of range")
     if not x.ndim or not (split := x.dims[d]).axes or k * (x.dtype.itemsize + 8) >= split.longest * x.dtype.itemsize:
-        return _along_whole(x, d)
+        return along(x, d, outs=2)
     counts = [min(k, split.length(coords)) for coords in x.mesh.coords(split.axes)]
 
     def pair(dim: Dim) -> list[Layout]:
@@ -156,8 +151,8 @@ def searchsorted(sequence: Layout, values: Any, *, bound: dict[str, Any], operan
     batch = dims(sequence)[:-1]
     result = [*batch, "values"] if batch else dims(values, "v")
     # Places in the parts of a sorted sequence add up. Not so with a sorter, nor with NaN, which misleads the search.
-    along = [*batch, None if bound.get("sorter") or sequence.dtype.is_floating_point else "sorted"]
-    ins = [along, result, along] if len(operands) == 3 else [along, along]
+    searched = [*batch, None if bound.get("sorter") or sequence.dtype.is_floating_point else "sorted"]
+    ins = [searched, result, searched] if len(operands) == 3 else [searched, searched]
     return Factors(ins, [result])
 
 

@@ -19,6 +19,7 @@ from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.meta import STAND_INS, STATIC_MENDS
+from hp.ops.rules.helpers.forms import resized
 from hp.ops.schema import Kwargs, results
 from hp.ops.solver import solve
 from hp.ops.table import family, rule
@@ -42,22 +43,22 @@ _SCALES: dict[tuple[int, int], list[list[Any]]] = {
 }
 
 
-def _result(bound: dict[str, Any]) -> torch.Tensor:
+def _grouped_shape(a: Any, b: Any, offs: Any) -> list[int]:
+    """The shape of a grouped product of tensors or layouts."""
+    groups = [(offs if a.ndim == 2 else a).shape[0]] if a.ndim == b.ndim else []
+    return [*groups, a.shape[-2], b.shape[-1]]
+
+
+def _result(bound: Kwargs) -> Tensor:
     """torch's meta kernel takes only bfloat16."""
-    a, b, offs = (bound[name] for name in ("self", "mat2", "offs"))
-    form = Factors(_FORMS[a.layout.ndim, b.layout.ndim])
-    sizes = dict(
-        zip([*form.ins[0], *form.ins[1], "g"], [*a.layout.shape, *b.layout.shape, *(offs.layout.shape if offs else ())])
-    )
-    return torch.empty(
-        [sizes[name] for name in form.outs[0]], dtype=bound["out_dtype"] or a.layout.dtype, device=a.device
-    )
+    a, b, offs = (bound[name] and bound[name].layout for name in ("self", "mat2", "offs"))
+    return torch.empty(_grouped_shape(a, b, offs), dtype=bound["out_dtype"] or a.dtype, device=bound["self"].device)
 
 
 STAND_INS[torch.ops.aten._grouped_mm.default] = _result
 
 
-def _aligned(shard: torch.Tensor, by_column: bool = False) -> torch.Tensor:
+def _aligned(shard: Tensor, by_column: bool = False) -> Tensor:
     """With each row, or column, dense and starting at a multiple of 16 bytes, as CUDA's kernels want them."""
     if by_column:
         return _aligned(shard.mT).mT
@@ -68,12 +69,12 @@ def _aligned(shard: torch.Tensor, by_column: bool = False) -> torch.Tensor:
     return shard.new_empty(*shard.shape[:-1], size + -size % step)[..., :size].copy_(shard)
 
 
-def _rotated(shard: torch.Tensor, d: int, places: torch.Tensor) -> torch.Tensor:
+def _rotated(shard: Tensor, d: int, places: Tensor) -> Tensor:
     """Dim `d` comes out major, as `_product` wants it."""
     return shard.movedim(d, 0).index_select(0, places).movedim(0, d)
 
 
-def _grouped(form: Factors, operands: list[Any], outs: list[torch.Tensor], like: Layout | None, at: int = 2) -> Plan:
+def _grouped(form: Factors, operands: list[Any], outs: list[Tensor], like: Layout | None, at: int = 2) -> Plan:
     """`form.kernel` is the product of a rank's own groups. Operand number `at` is `offs`, which has no names."""
     plan = solve(Factors(form.ins, form.outs, whole=form.whole, sizes=form.sizes, like=like), operands, outs)
     layouts = zip([*form.ins, *form.outs], [*plan.in_layouts, *plan.out_layouts])
@@ -81,7 +82,7 @@ def _grouped(form: Factors, operands: list[Any], outs: list[torch.Tensor], like:
     if len(split["g"]) > 1:  # interleaved experts: a rank's groups must follow one another
         return _grouped(form, [x and x.without(split["g"].axes) for x in plan.in_layouts], outs, None, at)
 
-    def product(here: Here, shards: Sequence[Any], offs: torch.Tensor | None) -> list[torch.Tensor]:
+    def product(here: Here, shards: Sequence[Any], offs: Tensor | None) -> list[Tensor]:
         local = *shards[:at], offs, *shards[at + 1 :]
         return results(form.kernel(here, *local) if form.kernel else here.call(*local))
 
@@ -100,7 +101,7 @@ def _grouped(form: Factors, operands: list[Any], outs: list[torch.Tensor], like:
         turned, mine = (places + first) % len(places), (places >= first) & (places < offs[high - 1])
         rotated = [_rotated(x, n.index("j"), turned) if "j" in (n or ()) else x for x, n in zip(shards, form.ins)]
 
-        def back(result: torch.Tensor, d: int) -> torch.Tensor:
+        def back(result: Tensor, d: int) -> Tensor:
             return result.index_select(d, (places - first) % len(places)).where(mine if d else mine[:, None], 0)
 
         made = product(here, rotated, offs[low:high] - first)
@@ -109,7 +110,7 @@ def _grouped(form: Factors, operands: list[Any], outs: list[torch.Tensor], like:
     return Plan(plan.in_layouts, plan.out_layouts, kernel, skip_empty=True)
 
 
-def _product(here: Here, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _product(here: Here, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     """A rank's groups may have any size, and CUDA takes those only if the cut dim is major, in the result too."""
     if (a.ndim, b.ndim) == (3, 2):
         return _product(here, b.mT, a.mT, *rest).mT.contiguous()
@@ -118,7 +119,7 @@ def _product(here: Here, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.
 
 
 @rule("_grouped_mm")
-def grouped_mm(a: Layout, b: Layout, offs: Layout | None, *, out: torch.Tensor, like: Layout | None) -> Plan:
+def grouped_mm(a: Layout, b: Layout, offs: Layout | None, *, out: Tensor, like: Layout | None) -> Plan:
     form = Factors(_FORMS[a.ndim, b.ndim])
     return _grouped(Factors([*form.ins, None, None], form.outs, kernel=_product), [a, b, offs, None], [out], like)
 
@@ -137,12 +138,7 @@ def traced_grouped_mm(*, op: Op, operands: list[Any], out: Any) -> Plan:
 
 def _padded(shard: Tensor, count: int) -> Tensor:
     """With zeros, until its last `count` sizes are positive multiples of 16."""
-    shape = (*shard.shape[:-count], *(max(size + -size % 16, 16) for size in shard.shape[-count:]))
-    if shape == shard.shape:
-        return shard
-    new = shard.new_zeros(shape)
-    new[tuple(map(slice, shard.shape))] = shard
-    return new
+    return resized(shard, [*shard.shape[:-count], *(max(size + -size % 16, 16) for size in shard.shape[-count:])])
 
 
 def _dense(shard: Tensor) -> Tensor:
@@ -198,13 +194,12 @@ def scaled_grouped_mm(a: Layout, b: Layout, *, bound: Kwargs, operands: list[Any
     return _grouped(factors, operands, [out], None, at=4)
 
 
-def _grouped_shapes(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+def _scaled_result(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     """`rest` has a scale, a recipe and a swizzle for each matrix, and then `offs`."""
-    groups = [len(rest[6] if a.ndim == 2 else a)] if a.ndim == b.ndim else []
-    rows, columns = a.shape[-2], b.shape[-1]
-    return a.new_empty(*groups, rows, columns + -columns % 8, dtype=torch.bfloat16)[..., :columns]
+    *lead, columns = _grouped_shape(a, b, rest[6] if len(rest) > 6 else None)
+    return a.new_empty(*lead, columns + -columns % 8, dtype=torch.bfloat16)[..., :columns]
 
 
-patches.give_meta_kernel(aten._scaled_grouped_mm_v2.default, _grouped_shapes)
+patches.give_meta_kernel(aten._scaled_grouped_mm_v2.default, _scaled_result)
 # Without an `out_dtype`, its meta kernel gives float8.
 STATIC_MENDS[aten._scaled_grouped_mm.default] = lambda out, bound: out.to(torch.bfloat16)

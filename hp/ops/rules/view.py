@@ -12,6 +12,7 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Dim, Layout
 from hp.ops.factors import ANY, Factors, Plan, Run, Steps, dims, wrap_dim
+from hp.ops.rules.helpers.forms import sized
 from hp.ops.schema import schema_of
 from hp.ops.table import family, rule
 
@@ -141,17 +142,13 @@ def onto_diagonal(x: Layout, *, out: torch.Tensor, bound: dict[str, Any], like: 
     line = [*(name for name in d if name not in both), None]
     if "src" in bound:
         return Factors([d, line], [d], whole=both, passes=ANY)
-    return Factors(
-        [line], [d], whole=both, passes="sum", like=like, kernel=lambda here, g: here.call(g, input_sizes=here.shape)
-    )
+    return Factors([line], [d], whole=both, passes="sum", like=like, kernel=sized("input_sizes"))
 
 
 @rule("unfold_backward")
 def unfold_backward(grad: Layout, dim: int, *, out: torch.Tensor) -> Factors:
     d = dims(out)
-    return Factors(
-        [[*d, None]], [d], whole=d[dim], passes="sum", kernel=lambda here, g: here.call(g, input_sizes=here.shape)
-    )
+    return Factors([[*d, None]], [d], whole=d[dim], passes="sum", kernel=sized("input_sizes"))
 
 
 @family(lambda op: torch.Tag.view_copy in op.tags and not schema_of(op).written)

@@ -12,12 +12,14 @@ from hp.ops.factors import Factors, Here, Kernel, Run, Steps, dims, wrap_dim
 from hp.ops.schema import results, schema_of
 from hp.ops.solver import solve
 
-aten = torch.ops.aten
-Tensor = torch.Tensor
-
 
 def elementwise(operands: list[Any], out: Any, **options: Any) -> Factors:
     return Factors(map(dims, operands), map(dims, results(out)), skip_empty=False, **options)
+
+
+def along(x: Layout, dim: Any, ins: int = 1, outs: int = 1, **options: Any) -> Factors:
+    """For an op that needs `dim` whole, which may be a list. Its operands and results all have the dims of `x`."""
+    return Factors([dims(x)] * ins, [dims(x)] * outs, whole=dims(x)[dim], **options)
 
 
 def reduced_dims(x: Layout, dim: Any) -> list[int]:
@@ -88,9 +90,9 @@ def in_one_piece(dim: Dim) -> Dim:
     return dim if len(dim) == 1 else dim.contiguous()
 
 
-def with_spans(dim: Dim, size: int, spans: Iterable[Span]) -> Dim:
-    """A dim of `size` over the axes of `dim`, of which each rank holds the given span."""
-    return Dim([dim.contiguous(size)[0].with_spans(tuple(spans))])
+def pending_over(x: Layout, axes: Iterable[str], kind: str = "sum") -> Layout:
+    """`x` as a reduction that is pending over those of `axes` that don't split it."""
+    return x.replace(pending={axis: kind for axis in axes if axis not in x.split_axes})
 
 
 def with_whole(x: Layout, d: int) -> Layout:
@@ -104,7 +106,7 @@ def with_whole(x: Layout, d: int) -> Layout:
     return new
 
 
-def settled(run: Run, x: Tensor) -> Tensor:
+def settled(run: Run, x: torch.Tensor) -> torch.Tensor:
     return run.move(x, run.layout(x).reduced)
 
 
@@ -126,4 +128,13 @@ def fitted(shard: torch.Tensor, have: dict[int, Span], want: dict[int, Span], va
         shard = shard.narrow(d, low - have[d][0], high - low) if high > low else shard.narrow(d, 0, 0)
         at = 2 * (d % shard.ndim)
         pads[at : at + 2] = (stop - high, low - start) if high > low else (stop - start, 0)
-    return aten.constant_pad_nd(shard, pads[::-1], value)
+    return torch.ops.aten.constant_pad_nd(shard, pads[::-1], value)
+
+
+def resized(x: torch.Tensor, shape: Sequence[int], fill: float = 0) -> torch.Tensor:
+    """Cut or padded at the end of each dim."""
+    if x.shape == tuple(shape):
+        return x
+    new, common = x.new_full(shape, fill), tuple(map(slice, map(min, x.shape, shape)))
+    new[common] = x[common]
+    return new

@@ -70,7 +70,7 @@ def table_dims(x: Layout) -> list[Any]:
     return [name if size else None for name, size in zip(dims(x), x.shape)]
 
 
-def lookup_kernel(along: Sequence[int], trailing: int, wraps: bool = False) -> Kernel:
+def lookup(ins: Any, result: Any, along: Sequence[int], trailing: int, wraps: bool = False) -> Factors:
     """For an op whose k-th index tensor picks along dim `along[k]`. The result has `trailing` dims after theirs."""
 
     def kernel(here: Here, shard: torch.Tensor, *indices: Any) -> torch.Tensor:
@@ -86,10 +86,6 @@ def lookup_kernel(along: Sequence[int], trailing: int, wraps: bool = False) -> K
         found = here.call(shard, *local)
         return found if mine is None else only(mine, found, trailing)
 
-    return kernel
-
-
-def lookup(ins: Sequence[Any], result: Sequence[Any], kernel: Kernel) -> Factors:
     return Factors(ins, [result], passes=ANY, through=[0], kernel=kernel, skip_empty=False)
 
 
