@@ -1,4 +1,4 @@
-"""Ops that take a tensor only for its shape or its dtype, and never read it."""
+"""Ops that take a tensor only for its shape or its dtype, or to fill it, and never read it."""
 
 from typing import Any
 
@@ -6,9 +6,13 @@ import torch
 
 from hp.compat.private import Op
 from hp.layout import Layout
-from hp.ops.factors import Factors, Here, Plan, dims
+from hp.ops.factors import Factors, Here, Plan, Steps, dims
 from hp.ops.meta import MENDS, Operand, dense_strides
+from hp.ops.rules.helpers.locate import positions
+from hp.ops.schema import Kwargs
 from hp.ops.table import rule
+
+aten = torch.ops.aten
 
 
 @rule("empty_like zeros_like ones_like full_like zero fill.Scalar", any_number=True)
@@ -16,7 +20,7 @@ def shaped_like(x: Layout) -> Factors:
     return Factors([dims(x)], [dims(x)], unread=[0], skip_empty=False)
 
 
-def _mend_empty(out: torch.Tensor, bound: dict[str, Any]) -> torch.Tensor:
+def _mend_empty(out: torch.Tensor, bound: Kwargs) -> torch.Tensor:
     """A tensor without elements counts as dense, so the real kernels keep its strides, whatever they are."""
     if out.numel() or bound["memory_format"] not in (None, torch.preserve_format):
         return out
@@ -24,19 +28,20 @@ def _mend_empty(out: torch.Tensor, bound: dict[str, Any]) -> torch.Tensor:
 
 
 for _name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint"):
-    MENDS[getattr(torch.ops.aten, f"{_name}_like").default] = _mend_empty
+    MENDS[getattr(aten, f"{_name}_like").default] = _mend_empty
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided", any_number=True)
-def new(x: Layout, *, op: Op, out: torch.Tensor, like: Layout | None) -> Plan:
+def new(x: Layout, *, bound: Kwargs, out: torch.Tensor, like: Layout | None) -> Plan:
     """Split like the forward operand in backward, or like `x` if it has that shape; otherwise whole."""
     model = like or (x if x.shape == out.shape else Layout.replicated(x.mesh, out.shape, out.dtype))
     layout = model.reduced.replace(dtype=out.dtype)
     order = Operand(layout, out.stride()).order
 
     def kernel(here: Here, x: torch.Tensor) -> torch.Tensor:
-        strided = op is torch.ops.aten.new_empty_strided.default
-        return here.call(x, size=here.shape, **{"stride": dense_strides(here.shape, order)} if strided else {})
+        if "stride" in bound:
+            return here.call(x, size=here.shape, stride=dense_strides(here.shape, order))
+        return here.call(x, size=here.shape)
 
     return Plan((x,), (layout,), kernel)
 
@@ -51,3 +56,26 @@ def tangent_zeros(x: Layout, other: Layout, self_num_batch_dims: int, *, out: An
         here.shape, dense_strides(here.shape, order), dtype=out.dtype
     ).zero_()
     return Plan((x, other), (layout,), zeros)
+
+
+@rule("eye.out eye.m_out")
+def eye(n: int, *, operands: list[Layout], out: torch.Tensor) -> Plan | None:
+    x = operands[0].reduced
+
+    def kernel(here: Here, shard: torch.Tensor) -> torch.Tensor:
+        rows, columns = (positions(dim, here.coords, shard.device) for dim in x.dims)
+        return shard.copy_(rows[:, None] == columns)
+
+    return Plan((x,), (x,), kernel) if x.shape == out.shape else None
+
+
+@rule("zeros.out ones.out full.out")
+def filled(*, op: Op, operands: list[Layout], out: torch.Tensor, bound: Kwargs) -> Steps | None:
+    value = bound.get("fill_value", int(op is aten.ones.out))
+    return Steps(lambda run, x: x.fill_(value)) if operands[0].shape == out.shape else None
+
+
+@rule("is_same_size _has_same_storage_numel")
+def is_same_size(a: Layout, b: Layout) -> Steps:
+    """Forward-mode autograd asks the second before it uses a tangent as it is, and for a view's it insists on yes."""
+    return Steps(lambda *_: a.shape == b.shape)
