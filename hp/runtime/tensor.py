@@ -1,6 +1,7 @@
 """ShardedTensor: the torch.Tensor that users hold. `hp/wiring.py` sends its ops to dispatch."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -188,6 +189,19 @@ def wrap(value: Value) -> ShardedTensor:
     x = _make(ShardedTensor, layout.shape, operand.stride, offset, None, layout.dtype, _STRIDED, operand.device)
     x._value = value
     return x
+
+
+def wrapping(operand: Operand) -> Callable[..., ShardedTensor]:
+    """The same for a new value of one shard, with less to look up. Further arguments are ignored."""
+    shape, dtype = operand.layout.shape, operand.layout.dtype
+    make = functools.partial(_make, ShardedTensor, shape, operand.stride, None, None, dtype, _STRIDED, operand.device)
+
+    def wrap_shard(shard: torch.Tensor, *_: Any) -> ShardedTensor:
+        x = make()
+        x._value = Value(operand, (shard,))
+        return x
+
+    return wrap_shard
 
 
 def wrap_signed(value: Value) -> ShardedTensor:

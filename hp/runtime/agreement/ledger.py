@@ -88,6 +88,8 @@ class Ledger:
     def site(self, subject: str) -> Site:
         frame: Any = sys._getframe(2)
         key: list[Any] = [subject]
+        while frame.f_back and frame.f_code.co_filename.startswith(HP_FOLDER):  # an op's first run takes another way
+            frame = frame.f_back
         while frame:
             key += id(frame.f_code), frame.f_lasti
             frame = frame.f_back

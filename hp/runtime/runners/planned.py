@@ -17,7 +17,7 @@ from hp.runtime.rng import counter, whole
 from hp.runtime.runners import bindings, quick
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.shards import Shards, neutral
-from hp.runtime.tensor import wrap
+from hp.runtime.tensor import wrap, wrapping
 from hp.runtime.value import Value
 
 
@@ -163,7 +163,7 @@ class Planned:
     def finisher(self) -> quick.Finish | None:
         """For the quick path of an op with one result."""
         operand = self.results[0].operand
-        return None if _shows_strides(operand) else lambda shard, *_: wrap(Value(operand, (shard,)))
+        return None if _shows_strides(operand) else wrapping(operand)
 
 
 def _shows_strides(operand: Operand) -> bool:

@@ -12,12 +12,13 @@ Finish = Callable[[Any, Args, Kwargs, list[Value]], Any]  # from the kernel's re
 
 def quick_path(call: Call, kernel: Callable[..., Any], finish: Finish, usual: Run) -> Run:
     """`kernel` takes the op's own arguments, with shards for tensors. What is unusual goes the `usual` way."""
-    positions = call.positions or []
+    positions = list(enumerate(call.positions or []))
     refusal = RuntimeError if call.schema.is_view else ()  # a shard's strides may not allow the view
 
     def run(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         local = list(args)
-        for position, value in zip(positions, operands):
+        for k, position in positions:
+            value = operands[k]
             if value.memory.link:  # a mirror may be stale
                 return usual(args, kwargs, operands)
             local[position] = value.shards[0]
