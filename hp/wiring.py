@@ -8,7 +8,7 @@ from hp import ops
 from hp.compat import patches
 from hp.models import replace
 from hp.ops import rules, table
-from hp.runtime import calls, dispatch, tensor
+from hp.runtime import dispatch, first_call, tensor
 from hp.runtime.adapters import functions, one_hot, optimizers, sequences
 from hp.runtime.agreement import replicas
 from hp.transforms import control_flow, op_layouts
@@ -30,7 +30,7 @@ def connect() -> None:
     vars(ops)["__getattr__"] = op_layouts.by_name
 
     tensor.ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
-    calls.in_shard_map = per_rank.PerRank
+    first_call.in_shard_map = per_rank.PerRank
     for module in (functions, one_hot, sequences, between_results):
         tensor.OVERRIDES.update(module.OVERRIDES)
     for function in (torch.autograd.grad, torch.autograd.backward):

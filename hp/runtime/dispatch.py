@@ -12,8 +12,9 @@ from hp.compat.private import Op
 from hp.layout import Mesh
 from hp.ops import planner
 from hp.ops.schema import Args, Schema, results, schema_of
-from hp.runtime import calls, gradients
+from hp.runtime import gradients
 from hp.runtime.adapters import c10d
+from hp.runtime.first_call import first_run
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.tensor import ShardedTensor
 from hp.runtime.value import Plain, Value
@@ -87,7 +88,7 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
         return run(args, kwargs, operands)
     if op.namespace in c10d.NAMESPACES:  # never remembered, since its key holds a process group
         return c10d.run(schema, args, kwargs)
-    result, _calls[frozen] = calls.first_run(Call.of(schema, args, kwargs, operands), forward, args, kwargs, operands)
+    result, _calls[frozen] = first_run(Call.of(schema, args, kwargs, operands), forward, args, kwargs, operands)
     if len(_calls) > MOST_CALLS:
         _calls.popitem(last=False)
     return result

@@ -654,7 +654,9 @@ def test_a_cache_that_a_first_call_fills_is_replayed_from_the_second():
 def test_a_function_that_runs_eagerly_is_rarely_traced_again():
     traced = []
     fn = hp.jit(lambda x: (traced.append(1), x * random.random()))
-    with mock.patch("hp.transforms.jit.jitted.stage", wraps=sys.modules["hp.transforms.jit.jitted"].stage) as staged:
+    with mock.patch(
+        "hp.transforms.jit.jitted.prepare", wraps=sys.modules["hp.transforms.jit.jitted"].prepare
+    ) as staged:
         with pytest.warns(EagerWarning):
             for length in [4] * 20 + list(range(5, 45)):
                 fn(torch.ones(length))

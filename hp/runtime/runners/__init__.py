@@ -1,1 +1,1 @@
-"""The ways to run an op on sharded tensors. `calls.py` chooses among them."""
+"""The ways to run an op on sharded tensors. `first_call.py` chooses among them."""

@@ -13,7 +13,7 @@ from hp.ops.meta import Operand, dense_strides
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of
-from hp.runtime.rng import counter, whole
+from hp.runtime.rng import counter, generators
 from hp.runtime.runners import bindings, quick
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.shards import Shards, neutral
@@ -65,7 +65,7 @@ class Planned:
     def compute(self, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list[list[Any]]:
         """Each lane's results."""
         if self.plan.draws:
-            return (counter if self.call.mesh.rng == "sharded" else whole).draw(self, args, kwargs, shards)
+            return (counter if self.call.mesh.rng == "sharded" else generators).draw(self, args, kwargs, shards)
         ins = [lane.shards(shards) for lane in self.lanes]
         for k in self.call.written if len(ins) > 1 else ():  # replicas are stored once, and so must be written once
             seen = set()

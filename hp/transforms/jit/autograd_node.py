@@ -40,7 +40,7 @@ class _Gate(torch.autograd.Function):
 
 @dataclasses.dataclass(frozen=True)
 class Differentiable:
-    """What a staged call needs to take part in autograd."""
+    """What a replayable call needs to take part in autograd."""
 
     backwards: Backwards
     kept_inputs: list[int]  # those in whose memory something is saved
@@ -62,9 +62,13 @@ class Differentiable:
 
 class Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, staged: Any, eager: Callable[[], Any], *inputs: torch.Tensor) -> Any:
-        (made, saved), gradients, traced = staged.run(inputs), staged.gradients, staged.gradients.backwards.traced
-        made = [x if i is None else x.detach() for x, i in zip(made, staged.forward.outputs.passed)]
+    def forward(ctx: Any, replayable: Any, eager: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        (made, saved), gradients, traced = (
+            replayable.run(inputs),
+            replayable.gradients,
+            replayable.gradients.backwards.traced,
+        )
+        made = [x if i is None else x.detach() for x, i in zip(made, replayable.forward.outputs.passed)]
         # The inputs and outputs among them are saved too, for torch's check that nobody has written to them since.
         ctx.save_for_backward(
             _MARK,
@@ -74,13 +78,13 @@ class Call(torch.autograd.Function):
         )
         ctx.mark_non_differentiable(*(x for x, live in zip(made, traced.live) if not live))
         ctx.set_materialize_grads(False)
-        ctx.staged, ctx.eager, ctx.inputs, ctx.versions = staged, eager, inputs, versions(inputs)
+        ctx.replayable, ctx.eager, ctx.inputs, ctx.versions = replayable, eager, inputs, versions(inputs)
         ctx.feeds, ctx.observed = traced.feeds, {}
         return tuple(made)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        backwards, saved = ctx.staged.gradients.backwards, list(ctx.saved_tensors[1:])
+        backwards, saved = ctx.replayable.gradients.backwards, list(ctx.saved_tensors[1:])
         traced = backwards.traced
         between_results.check_unobserved(ctx, grads)
         if torch.is_grad_enabled():
@@ -88,7 +92,7 @@ class Call(torch.autograd.Function):
         mask = tuple(live and grad is not None for live, grad in zip(traced.live, grads))
         if not any(mask):
             return (None,) * (2 + len(ctx.inputs))
-        mask, replay, where = backwards.get(mask, ctx.staged.guard)
+        mask, replay, where = backwards.get(mask, ctx.replayable.guard)
         cotangents = [_cotangent(grad, x) for grad, x, wanted in zip(grads, traced.made, mask) if wanted]
         found = replay.outputs.build([], replay(saved[: len(backwards.saved)] + shards_of(cotangents)))
         return None, None, *(None if k is None else found[k] for k in where)
@@ -109,13 +113,13 @@ def _cotangent(grad: torch.Tensor | None, traced: torch.Tensor) -> torch.Tensor:
 
 def _differentiably(ctx: Any, grads: Sequence[Any]) -> list[Any]:
     """A backward with create_graph=True: run the function again, eagerly, so that autograd has its ops."""
-    staged, gradients, traced = ctx.staged, ctx.staged.gradients, ctx.staged.gradients.backwards.traced
+    replayable, gradients, traced = ctx.replayable, ctx.replayable.gradients, ctx.replayable.gradients.backwards.traced
     if gradients.has_effects:
         raise ShardingError(
             "create_graph=True through hp.jit runs the function again, which would repeat its writes or random draws. "
             "Take the first derivative inside the jitted function, or call the function without jit."
         )
-    if cause := staged.guard.change() or (versions(ctx.inputs) != ctx.versions and "one of its tensors"):
+    if cause := replayable.guard.change() or (versions(ctx.inputs) != ctx.versions and "one of its tensors"):
         raise ShardingError(
             f"create_graph=True through hp.jit runs the function again, but {cause} has changed since the call. "
             "Take the derivative before that change."

@@ -21,7 +21,7 @@ from hp.runtime.place import check_arguments_agree
 from hp.runtime.tensor import layout_or_none
 from hp.transforms.jit.arguments import Description, modes, named_leaves, signature
 from hp.transforms.jit.eagerly import Obstacle, Setbacks, Unreplayable
-from hp.transforms.jit.staged import Staged, stage
+from hp.transforms.jit.replayable_call import ReplayableCall, prepare
 
 MOST_TRACES, WARN_AT = 32, 8
 
@@ -47,7 +47,7 @@ class Jitted:
             raise ShardingError(f"hp.jit takes a function or a module, not {fn!r}. Pass its options by keyword.")
         functools.update_wrapper(self, fn, updated=())
         self._compile, self._count, self._checked = compile, 0, False
-        self._traces: collections.OrderedDict[Any, list[tuple[list[Any], Staged]]] = collections.OrderedDict()
+        self._traces: collections.OrderedDict[Any, list[tuple[list[Any], ReplayableCall]]] = collections.OrderedDict()
         self._last: dict[str, str] = {}
         self._eager_checkpoints: dict[int, Obstacle] = {}
         self._setbacks = Setbacks(getattr(fn, "__name__", type(fn).__name__))
@@ -103,15 +103,15 @@ class Jitted:
             return self._setbacks.run(eager, obstacle)
         return found(inputs, eager)
 
-    def program(self, *args: Any, **kwargs: Any) -> Staged | Obstacle:
+    def program(self, *args: Any, **kwargs: Any) -> ReplayableCall | Obstacle:
         """This process's program for these arguments, or why it has none. Print it."""
         given = Description((args, kwargs))
         key = (modes(), *given.key)
         if found := self._find(key, given, args, kwargs)[0]:
             return found
-        staged, undo = self._trace(given, args, kwargs, forgiving=False)
+        replayable, undo = self._trace(given, args, kwargs, forgiving=False)
         undo()  # it is not kept: other ranks may not be here, and a write has yet to happen
-        return staged
+        return replayable
 
     def _check_ranks_agree(self, args: Any, kwargs: Any) -> None:
         layouts = (layout for layout in map(layout_or_none, trees.tensors((args, kwargs))) if layout)
@@ -130,17 +130,17 @@ class Jitted:
                 "or a value that can be hashed."
             ) from None
         change = None
-        for facts, staged in traces:
-            if signature(given.tensors + staged.captured, staged.uses_offsets) == facts:
-                if not (change := staged.guard.change()):
+        for facts, replayable in traces:
+            if signature(given.tensors + replayable.captured, replayable.uses_offsets) == facts:
+                if not (change := replayable.guard.change()):
                     self._traces.move_to_end(key)
-                    return staged, None
+                    return replayable, None
         return None, change
 
     def _trace(self, given: Description, args: Any, kwargs: Any, forgiving: bool = True) -> tuple[Any, Any]:
-        """What `stage` gives, or else an obstacle."""
+        """What `prepare` gives, or else an obstacle."""
         try:
-            return stage(self.__wrapped__, (args, kwargs), given, self._compile, self._setbacks.tell)
+            return prepare(self.__wrapped__, (args, kwargs), given, self._compile, self._setbacks.tell)
         except Unreplayable as error:
             return error.obstacle, lambda: None
         except Exception as error:  # if it is the function's own, an eager run raises it too
@@ -150,18 +150,18 @@ class Jitted:
 
     def _under_a_checkpoint(
         self, found: Any, key: Any, given: Description, args: Any, kwargs: Any, change: str | None
-    ) -> Staged | Obstacle:
+    ) -> ReplayableCall | Obstacle:
         """Backward repeats this call and expects the same saved tensors. So what once ran eagerly here always does."""
         if (kind := hash(tuple(given.key))) not in self._eager_checkpoints:
             found = found or self._trace_if_worth_it(key, given, args, kwargs, change, may_write=False)
-            if isinstance(found, Staged):
+            if isinstance(found, ReplayableCall):
                 return found
             self._eager_checkpoints[kind] = found
         return self._eager_checkpoints[kind]
 
     def _trace_if_worth_it(
         self, key: Any, given: Description, args: Any, kwargs: Any, change: str | None, may_write: bool = True
-    ) -> Staged | Obstacle:
+    ) -> ReplayableCall | Obstacle:
         kind = hash((key, *signature(given.tensors, False)))
         setback = self._setbacks.of(kind)
         if setback.obstacle and not setback.worth_tracing:
@@ -199,9 +199,9 @@ class Jitted:
                 return setback.obstacle
         return traced
 
-    def _keep(self, key: Any, given: Description, staged: Staged) -> None:
-        facts = signature(given.tensors + staged.captured, staged.uses_offsets)
-        self._traces[key] = [(facts, staged), *self._traces.get(key, ())]
+    def _keep(self, key: Any, given: Description, replayable: ReplayableCall) -> None:
+        facts = signature(given.tensors + replayable.captured, replayable.uses_offsets)
+        self._traces[key] = [(facts, replayable), *self._traces.get(key, ())]
         self._traces.move_to_end(key)
         if sum(map(len, self._traces.values())) > MOST_TRACES:
             oldest = next(iter(self._traces))

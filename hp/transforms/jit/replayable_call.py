@@ -1,4 +1,4 @@
-"""A staged call: a trace that has been optimised and lowered, and stands for every call of its kind."""
+"""A replayable call: a trace that has been optimised and lowered, and stands for every call of its kind."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ _READ_OFFSETS = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Staged:
+class ReplayableCall:
     """Its inputs are the distinct tensors among the arguments, and then those that the function captured."""
 
     line: str
@@ -97,12 +97,14 @@ def _mirrors(inputs: Sequence[torch.Tensor]) -> list[Value]:
     return [x._value for x in inputs if isinstance(x, ShardedTensor) and x._value.memory.link]
 
 
-def stage(fn: Any, call: Any, given: Description, compile: bool, on_rerun: Any) -> tuple[Staged, Callable[[], None]]:
-    """The staged call, and a function that puts Python's state back. A trace that fails does that itself."""
+def prepare(
+    fn: Any, call: Any, given: Description, compile: bool, on_rerun: Any
+) -> tuple[ReplayableCall, Callable[[], None]]:
+    """The replayable call, and a function that puts Python's state back. A trace that fails does that itself."""
     policy = JitPolicy(first_line(fn))
     stand_ins = policy.tracer.stand_ins
     try:
-        return _staged(trace(policy, fn, call, given), compile, on_rerun), policy.undo
+        return _finished(trace(policy, fn, call, given), compile, on_rerun), policy.undo
     except BaseException:
         policy.undo()
         raise
@@ -111,7 +113,7 @@ def stage(fn: Any, call: Any, given: Description, compile: bool, on_rerun: Any) 
         stand_ins.forget_arguments()
 
 
-def _staged(traced: Trace, compile: bool, on_rerun: Callable[[Obstacle], None]) -> Staged:
+def _finished(traced: Trace, compile: bool, on_rerun: Callable[[Obstacle], None]) -> ReplayableCall:
     tracer, watch = traced.policy.tracer, traced.policy.watch
     results = list(traced.symbols)
     nodes, fallbacks, draws = list(tracer.nodes), list(tracer.log.fallbacks), tracer.has_drawn
@@ -130,7 +132,7 @@ def _staged(traced: Trace, compile: bool, on_rerun: Callable[[Obstacle], None]) 
     counted = [isinstance(item, Value) and item.memory.writes for item in traced.stand_ins()]
     written = [i for i, group in enumerate(groups) if counted[i] or any(var.storage in storages for var in group)]
     names = {schema_of(kernel.target).name for kernel in program.kernels if isinstance(kernel.target, private.Op)}
-    return Staged(
+    return ReplayableCall(
         line=traced.policy.line,
         captured=traced.captured(),
         guard=watch.guard(tracer.captured),
