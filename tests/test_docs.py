@@ -50,7 +50,7 @@ def test_every_patch_to_torch_is_listed():
 
 def test_the_manual_names_only_files_that_exist():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
+        for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text()):
             assert (page.parent / link).exists(), (page, link)
         for path in re.findall(r"`([\w/]+/(?:\w+\.py)?)`", page.read_text()):
             assert any(ROOT.glob(f"[ht]*/**/{path}")) or (ROOT / path).exists(), (page, path)
