@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import textwrap
 from unittest import mock
 
 import pytest
@@ -71,9 +70,8 @@ print(x.sum().item())
 """
 
 
-@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "time.sleep(600)", "torch.ones(3)[index]"])
-def test_a_rank_that_dies_stalls_or_raises_ends_the_job(tmp_path, fault):
-    (script := tmp_path / "job.py").write_text(textwrap.dedent(SCRIPT).format(fault=fault))
+def error_of_rank_0(folder, program):
+    (script := folder / "job.py").write_text(program)
     port = free_port()
     start = lambda r: subprocess.Popen(
         [sys.executable, script], env=os.environ | job_env(r, 2, port), stderr=subprocess.PIPE, text=True
@@ -84,10 +82,27 @@ def test_a_rank_that_dies_stalls_or_raises_ends_the_job(tmp_path, fault):
     finally:
         main.kill(), other.kill(), other.wait()
     assert main.returncode == 1
+    return message
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "time.sleep(600)", "torch.ones(3)[index]"])
+def test_a_rank_that_dies_stalls_or_raises_ends_the_job(tmp_path, fault):
+    message = error_of_rank_0(tmp_path, SCRIPT.format(fault=fault))
     assert (
         "ShardingError: rank 0 gave up on the all_reduce over ('y',) for aten.sum.default" in message
         and "job.py:10" in message
     )
+
+
+def test_a_compiled_program_names_the_collective_on_which_a_rank_has_died(tmp_path):
+    program = """
+import os, torch, hp
+x = hp.distribute(torch.ones(4), mesh := hp.Mesh((2,), ("x",)), hp.P("x"))
+total = hp.jit(lambda x: x.sum().exp(), compile=True)
+total(x), total(x)
+total(x) if mesh.is_main else os._exit(0)
+"""
+    assert "ShardingError: rank 0 gave up on a collective for a compiled program" in error_of_rank_0(tmp_path, program)
 
 
 def test_generators_may_differ_while_nothing_is_drawn(gloo):
