@@ -1,7 +1,7 @@
 """The graph: a function's ops and moves in order, on global tensors. It is the same on every rank.
 
 Each node also carries this rank's kernels for it. Those differ where shards are empty, so a pass may rewrite them, but
-must never decide anything by them.
+must never decide anything by them. Nor by what plain ops do to an exposed buffer.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ class Buffer:
     """Stands for some memory, on all ranks."""
 
     inputs = 0  # how many inputs lie in it. On another call, several may lie differently in it
+    is_exposed = False  # the user holds its shards as plain tensors, which each rank may read and write as it likes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ class Symbol:
     @property
     def layout(self) -> Layout | None:
         return self.operand.layout if self.operand else None
+
+    @property
+    def is_exposed(self) -> bool:
+        return any(buffer.is_exposed for buffer in self.buffers)
 
     def __str__(self) -> str:
         return str(self.layout or f"plain {self.shards[0]}")
@@ -113,16 +118,18 @@ class Graph:
         return [node.collective for node in self.nodes if node.collective]
 
     def dependencies(self) -> dict[Node, list[Node]]:
-        """For each node, those that must run before it: for a symbol, or because one of the two writes."""
+        """For each node, those that must run before it: for a symbol, for a write, or as both are pinned."""
         maker: dict[Symbol, Node] = {}
         writer: dict[Buffer, Node] = {}
         readers: dict[Buffer, list[Node]] = {}
-        found = {}
+        found, pinned = {}, list[Node]()
         for node in self.nodes:
             read = [buffer for symbol in node.reads for buffer in symbol.buffers]
             before = [maker[symbol] for symbol in (*node.operands, *node.reads) if symbol in maker]
             before += [writer[buffer] for buffer in read + node.writes if buffer in writer]
             found[node] = before + [reader for buffer in node.writes for reader in readers.pop(buffer, [])]
+            if node.pinned:
+                found[node], pinned = found[node] + pinned, [node]
             maker.update(dict.fromkeys([*node.results, *node.kept], node))
             writer.update(dict.fromkeys(node.writes, node))
             for buffer in read:

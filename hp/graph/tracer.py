@@ -16,7 +16,6 @@ from hp.layout import Mesh
 from hp.layout.mesh import as_reported
 from hp.layout.moves import Hop
 from hp.ops.schema import results, schema_of
-from hp.runtime import aliasing
 from hp.runtime.context import state
 from hp.runtime.dispatch import dispatch
 from hp.runtime.record import Collective, Log
@@ -81,6 +80,7 @@ class Tracer(private.TorchDispatchMode):
         if parts:
             self.nodes.append(self._start(Kind.REQUEST, "hp.from_local", parts, {}).replace(results=[symbol]))
             self._number += 1
+            _expose(symbol)
         else:
             symbol.buffers[0].inputs += 1
         return symbol
@@ -139,17 +139,22 @@ class Tracer(private.TorchDispatchMode):
         self._emit(Kernel(function, tuple(spelled), {}, out, pinned=out is None))
 
     def value_of(self, x: Any) -> Value:
-        """Outside any op, hp is about to use the shards in ways that may differ between ranks."""
+        """Outside any op, the shards are about to be used in ways that may differ between ranks."""
         self.stand_ins.adopt(x)
         if not self.open:
-            self.request("read", x, lambda: None)
+            self.request("expose", x, lambda: None)
+            _expose(self.symbol(x))
         return x._value
 
-    def refresh(self, x: Any) -> Value:
-        """The value of a result, filled if it is a mirror."""
-        if self.stand_ins.adopt(x)._value.memory.is_stale():  # type: ignore[attr-defined]
-            self.request("refresh", x, lambda: aliasing.refresh(x._value))
-        return x._value
+    def refreshes(self, mirror: Value, run: Callable[[], None]) -> None:
+        """Filling a mirror is a node of its own where it can be, so that the op which first reads it may be dropped."""
+        if self.open and (self._has_begun or self.open.writes or not self.symbols.find(mirror)):
+            return run()
+        op, self.open = self.open, None
+        try:
+            self.request("refresh", mirror, run)
+        finally:
+            self.open, self._has_begun = op, False
 
     def _start(self, kind: Kind, op: Any, args: Any, kwargs: Any) -> Node:
         line, running = user_line(), private.current_node()
@@ -181,7 +186,7 @@ class Tracer(private.TorchDispatchMode):
             if pinned or (is_sharded and not written and out is None):
                 self.open = self.open.replace(pinned=True)
             return out
-        args, kwargs = mapped(self.symbol, (tuple(args), kwargs), torch.Tensor)
+        args, kwargs = mapped(self.symbol, (tuple(args), kwargs), torch.Tensor | Value)
         node = self._start(kind, op, args, kwargs).replace(pinned=pinned)
         node.writes.extend(buffer for x in written for buffer in self.symbol(x).buffers)
         self.open, self._has_begun, count, out = node, False, len(self.nodes), None
@@ -196,7 +201,8 @@ class Tracer(private.TorchDispatchMode):
         made = [x for x in results(out) if isinstance(x, torch.Tensor)]
         shared = node.operands[0].buffers if aliases else ()
         symbols = [self._as_operand(node, x) or self.symbols.new(x, shared) for x in made]
-        if is_whole and not node.writes and isinstance(node.op, private.Op) and schema_of(node.op).reads_only_shape:
+        reads_only_shape = isinstance(node.op, private.Op) and schema_of(node.op).reads_only_shape
+        if reads_only_shape and is_whole and not node.writes and not node.pinned:  # a draw copies its operand
             del node.reads[0]
         pinned = (
             node.pinned
@@ -277,3 +283,8 @@ class Tracer(private.TorchDispatchMode):
 
     def draws_sharded(self, mesh: Mesh, op: Any, is_split: bool) -> None:
         self.sharded_draws[len(self.nodes)] = mesh, op, is_split
+
+
+def _expose(symbol: Symbol) -> None:
+    for buffer in symbol.buffers:
+        buffer.is_exposed = True

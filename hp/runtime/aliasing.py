@@ -16,7 +16,7 @@ from hp.ops.meta import Operand, dense_strides
 from hp.runtime.context import state
 from hp.runtime.hops import run_hop
 from hp.runtime.shards import Shards
-from hp.runtime.value import Link, Value, View, ViewOp, blank, plain_operand
+from hp.runtime.value import Link, Memory, Value, View, ViewOp, blank, plain_operand
 
 _LONGEST_CHAIN = 3  # of mirrors, each a copy of the next
 
@@ -79,14 +79,16 @@ def fill(value: Value, shards: Shards) -> Value:
 
 def refresh(value: Value) -> None:
     """Bring a mirror, or a view of one, up to date."""
-    memory = value.memory
-    if link := memory.link:
-        refresh(link.base)
-        if link.seen != (writes := link.base.memory.writes):
-            with state.set(asked=state.asked or link.asked):
-                fill(memory.owner(), read(link.base, memory.operand.layout))
-            link.seen = writes
-            memory.writes += 1
+    if (link := value.memory.link) and value.memory.is_stale():
+        refill = functools.partial(_refill, value.memory, link)
+        state.tracer.refreshes(value, refill) if state.tracer else refill()
+
+
+def _refill(mirror: Memory, link: Link) -> None:
+    with state.set(asked=state.asked or link.asked):
+        fill(mirror.owner(), read(link.base, mirror.operand.layout))
+    link.seen, link.fills = link.base.memory.writes, link.fills + 1
+    mirror.writes += 1
 
 
 def write(value: Value, new: Value) -> None:

@@ -6,7 +6,7 @@ other thread sees it.
 
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from hp.compat import private
@@ -73,6 +73,16 @@ state = _State()
 def on_behalf_of(op: Any, operands: Any = (), **changes: Any) -> Changed:
     """Charge traffic to `op`, unless an outer op is running."""
     return Changed(changes if state.op else {"op": op, "operands": operands, **changes})
+
+
+def requested(name: str, x: Any, run: Callable[[], Any], pinned: bool = False, aliases: bool = False) -> Any:
+    """Run the body of one of hp's own functions on `x`. In a trace it is one node; see `Tracer.request`."""
+
+    def body() -> Any:
+        with private.below_autograd(), on_behalf_of(name, asked=True):
+            return run()
+
+    return state.tracer.request(name, x, body, pinned, aliases) if state.tracer else body()
 
 
 MAIN = "MainThread"

@@ -12,7 +12,7 @@ from hp.layout.moves import Hop
 from hp.ops.meta import Operand
 from hp.runtime import aliasing
 from hp.runtime.agreement import agree
-from hp.runtime.context import on_behalf_of, state
+from hp.runtime.context import requested, state
 from hp.runtime.hops import run_hop
 from hp.runtime.runners.views import view_again
 from hp.runtime.tensor import ShardedTensor, layout_or_none, value_of, wrap
@@ -43,31 +43,29 @@ def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tens
 
 
 def _moved(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
-    if state.tracer:  # a plain result may be used by some ranks only, so no rank may drop it as dead
-        return state.tracer.request(request.name, x, lambda: _copied(x, target, request), pinned=target is None)
-    return _copied(x, target, request)
+    # A plain result may be used by some ranks only, so no rank may drop it as dead.
+    return requested(request.name, x, lambda: _copied(x, target, request), pinned=target is None)
 
 
 def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
-    with private.below_autograd(), on_behalf_of(request.name, asked=True):
-        if target is None:
-            assert isinstance(x, ShardedTensor)
-            shard = aliasing.copy(value_of(x), x._value.layout.whole).shards[0]
-            return shard.detach()
-        if isinstance(x, ShardedTensor):
-            old = value_of(x)
-            if request.linked and (expanded := _expanded_dims(old, target)):
-                return wrap(_expanded_mirror(old, target, expanded))
-            new = aliasing.copy(old, target)
-        else:
-            old = Plain(x.detach(), target.mesh)
-            if not request.agreed:
-                agree.note_plain(target.mesh, f"a plain tensor given to {request.name}", [x])
-            new = _placed(old, target, request.src)
-        if request.linked:
-            old = Plain(x, target.mesh) if isinstance(old, Plain) else old
-            new.memory.link = aliasing.link_to(old, asked=True)
-        return wrap(new)
+    if target is None:
+        assert isinstance(x, ShardedTensor)
+        shard = aliasing.copy(value_of(x), x._value.layout.whole).shards[0]
+        return shard.detach()
+    if isinstance(x, ShardedTensor):
+        old = value_of(x)
+        if request.linked and (expanded := _expanded_dims(old, target)):
+            return wrap(_expanded_mirror(old, target, expanded))
+        new = aliasing.copy(old, target)
+    else:
+        old = Plain(x.detach(), target.mesh)
+        if not request.agreed:
+            agree.note_plain(target.mesh, f"a plain tensor given to {request.name}", [x])
+        new = _placed(old, target, request.src)
+    if request.linked:
+        old = Plain(x, target.mesh) if isinstance(old, Plain) else old
+        new.memory.link = aliasing.link_to(old, asked=True)
+    return wrap(new)
 
 
 def _expanded_dims(value: Value, target: Layout) -> list[int]:

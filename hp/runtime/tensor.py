@@ -13,7 +13,7 @@ from hp.layout import Layout, portable
 from hp.ops.meta import Operand
 from hp.runtime import aliasing, storage
 from hp.runtime.agreement import agree
-from hp.runtime.context import on_behalf_of, state
+from hp.runtime.context import on_behalf_of, requested, state
 from hp.runtime.value import Plain, Value
 
 # torch functions that go wrong before they reach dispatch, and what runs in their place. `hp/wiring.py` fills it.
@@ -117,8 +117,8 @@ class ShardedTensor(torch.Tensor):
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
             )
-        with private.below_autograd():
-            new = memo[id(self)] = wrap(aliasing.copy(value_of(self), self._value.layout.fetched))
+        layout = self._value.layout.fetched
+        new = memo[id(self)] = requested("deepcopy", self, lambda: wrap(aliasing.copy(value_of(self), layout)))
         new.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         vars(new).update(copy.deepcopy(_attributes(self), memo))
         return new

@@ -24,6 +24,7 @@ class Link:
     base: "Value"
     seen: int = -1  # the base's count of writes when the mirror was last in step with it
     asked: bool = False  # a spec asked for the mirror, so strict=True allows its traffic
+    fills: int = 0  # how often a read has had to fill it
 
 
 class Variation(NamedTuple):

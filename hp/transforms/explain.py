@@ -18,6 +18,7 @@ from hp.runtime.record import Collective
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap
 from hp.transforms.dry_steps import DrySteps
 from hp.transforms.guessing import Guessing
+from hp.transforms.jit.outputs import refreshed
 
 _MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
 
@@ -76,7 +77,8 @@ class Explaining(Guessing):
             out = run()
         finally:
             self.is_in_jit = False
-        graph = self.tracer.graph(made := trees.tensors(out), start)
+        refreshed(made := list(map(self.tracer.stand_ins.adopt, trees.tensors(out))))
+        graph = self.tracer.graph(made, start)
         if any(x.requires_grad for x in made):  # what is still held is saved for backward
             freed = {kernel.args[0] for kernel in _frees(graph)}
             symbols = (symbol for node in graph.nodes if node.kind is Kind.OP for symbol in node.results)

@@ -20,6 +20,7 @@ from hp.runtime.adapters.one_hot import one_hot
 from hp.runtime.context import state
 from hp.runtime.tensor import OVERRIDES, ShardedTensor
 from hp.transforms.infer import infer
+from hp.transforms.jit.outputs import refreshed
 
 # Names that torch's Python functions use for an ATen argument.
 _SPELLINGS = {
@@ -155,9 +156,7 @@ class PureRule:
             tracer: Any = state.tracer
             operands = [tracer.symbol(x) if isinstance(x, ShardedTensor) else None for x in tensors]
             with state.set(inside=True):
-                for x in trees.tensors(out := call(tensors, static)):
-                    if isinstance(x, ShardedTensor):
-                        tracer.refresh(x)
+                refreshed(trees.tensors(out := call(tensors, static)))
             moved = collections.ChainMap(*(node.moved for node in tracer.nodes))
             ins[:] = [symbol and moved.get(symbol, symbol).layout.fetched for symbol in operands]
             return out

@@ -89,7 +89,7 @@ def shard(
                 if old is new:
                     keep_gradient_layout(old)
                 else:
-                    moved.append((old, new, _writes(new)))
+                    moved.append((old, new, _writes(new), old.grad_fn))
             limit = state.allowed if not strict else allowed if state.allowed is None else allowed & set(state.allowed)
             # Under torch.func, the backward of a write through a view would otherwise go through as_strided.
             with (
@@ -98,9 +98,15 @@ def shard(
                 functions.in_torch_func(),
             ):
                 out = fn(*inner, **kwargs)
-                for old, new, writes in moved:
+                refilled = [(old, history) for old, new, _, history in moved if _was_refilled(new)]
+                for old, new, writes, _ in moved:
                     if _writes(new) != writes:
                         _tell_autograd(old, new)
+                if torch.is_grad_enabled() and any(old.grad_fn is not history for old, history in refilled):
+                    raise ShardingError(
+                        "the function read an argument after writing to it through an alias, and the gradient would "
+                        "miss that write, as the argument was moved. Pass it in the layout of its spec, or a clone."
+                    )
                 return _settled(place(out, mesh, out_specs, "result", Request("hp.shard")), (inner, kwargs))
 
         vars(sharded)["mesh"] = mesh
@@ -111,6 +117,10 @@ def shard(
 
 def _writes(x: torch.Tensor) -> int:
     return private.version(x) if private.is_wrapped(x) else private.version(unwrap(x)[0])
+
+
+def _was_refilled(x: torch.Tensor) -> bool:
+    return (link := unwrap(x)[0]._value.memory.link) and link.fills  # type: ignore[attr-defined]
 
 
 def _tell_autograd(old: torch.Tensor, new: torch.Tensor) -> None:

@@ -77,3 +77,9 @@ def test_explain_gives_a_jitted_call_the_memory_and_the_collectives_of_its_progr
     assert report.peak_bytes == memory.peak_bytes(program, hp.layout_of(x).mesh.local_coords)
     assert [(c.kind, c.nbytes) for c in report.collectives] == [(c.kind, c.nbytes) for c in replay.collectives]
     assert len(report.collectives) == 1
+
+
+def test_explain_counts_the_move_that_fills_a_jitted_calls_result():
+    jitted, x = hp.jit(lambda x: (x + 1).view(3, 8)), put(torch.ones(8, 3), "x")
+    assert [c.kind for c in hp.explain(jitted, x).collectives] == [c.kind for c in jitted.program(x).graph.collectives]
+    assert len(jitted.program(x).graph.collectives) == 1

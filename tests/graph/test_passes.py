@@ -229,3 +229,87 @@ def test_a_backward_gathers_once_what_neighbours_have_saved():
         out.backward(torch.ones_like(out))
     assert kinds(log) == ["all_gather"]
     assert_equal(w.grad, 2 * hp.gather(x).view(8, 4).sum(0))
+
+
+# What some ranks do to their own shards
+
+
+def gathers_around_a_write(x):
+    before = whole(x)
+    for shard in hp.local_shards(x):
+        if shard.numel():
+            shard.div_(shard.max())
+    return before + whole(x)
+
+
+def sums_around_a_write(x):
+    terms, others = x.sum(0), x.exp().sum(0)
+    first = whole(others)
+    for coords, term in zip(hp.layout_of(x).mesh.local_coords, hp.local_shards(terms)):
+        if coords["x"] == 0:
+            term.add_(100)
+    return first + whole(terms)
+
+
+def reads_after_a_sharded_write(x):
+    shards = hp.local_shards(y := x * 1)
+    y.add_(x.sum())
+    return shards[0] * 1 if shards[0].numel() else torch.zeros(())
+
+
+@pytest.mark.parametrize("fn", [gathers_around_a_write, sums_around_a_write, reads_after_a_sharded_write])
+def test_no_pass_decides_by_what_only_some_ranks_do_to_their_shards(backend, fn):
+    x = torch.tensor([[1.0, 2.0], [3.0, 8.0]])
+    assert_equal(hp.jit(fn)(put(x, "x")), hp.gather(fn(put(x, "x"))))
+
+
+# Through jit, on real ranks too
+
+
+def test_a_draw_takes_the_shape_of_a_tensor_that_nobody_reads(backend):
+    fn, x = lambda x: torch.randn_like((x * 2).add_(x.sum(0))), torch.ones(2, 3)
+    torch.manual_seed(0)
+    got = hp.jit(fn)(put(x, "x"))
+    torch.manual_seed(0)
+    assert_equal(got, fn(x))
+
+
+def test_a_sum_of_a_sum_is_not_packed_with_itself(backend):
+    twice = hp.shard_map(hp.Mesh((4,), ("x",)), P("x"), P())(lambda x: hp.psum(hp.psum(x, "x"), "x"))
+    assert hp.jit(twice)(torch.arange(4.0)).tolist() == [24.0]
+
+
+def test_each_result_of_a_bucket_starts_its_own_memory(backend):
+    def fn(x):
+        a, b = whole([x.sum(0), (x * 10).sum(0)])
+        return a + 1, b.as_strided((2,), (1,), 1) * 1, hp.gather(b)
+
+    x = torch.arange(8.0).view(2, 4)
+    got = hp.jit(fn)(put(x, "x"))
+    assert_equal(got, fn(x))
+    assert got[2].storage_offset() == 0
+
+
+def test_an_unread_op_goes_though_it_was_the_first_to_read_a_mirror():
+    def fn(x):
+        view = x.view(3, 8)
+        view + x.sum()
+        return view * 1
+
+    assert sent(assert_keeps_results(drop_dead_work, fn, rows(8, 3))) == [("all_gather", 1)]
+
+
+def test_a_long_chain_of_scalings_comes_forward():
+    def fn(x):
+        total, other = x.sum(0), x.sin()
+        for _ in range(1200):
+            total = -total
+        return whole(total), other
+
+    graph = pack_reductions(traced(fn, put(torch.ones(2, 2), "x", mesh=hp.Mesh((2,), ("x",)))))
+    assert names(graph)[-3:] == ["all_reduce", "sin", "hp.reshard"]
+
+
+def test_pinned_nodes_depend_on_each_other():
+    first, second = (graph := traced(lambda x: (torch.rand_like(x), torch.rand_like(x)), rows())).nodes
+    assert first in graph.dependencies()[second]

@@ -147,3 +147,18 @@ def test_shard_refuses_what_does_not_fit():
         hp.shard(line(), P(), P("x"))(lambda x: (x, x.sum()))(torch.ones(2))
     with pytest.raises(ShardingError, match="allgather"):
         hp.shard(line(), None, None, strict=True, allow=("allgather",))
+
+
+@pytest.mark.parametrize("by_closure", [False, True])
+def test_a_moved_argument_that_would_miss_the_gradient_of_a_write_to_its_alias_is_refused(by_closure):
+    x = put(torch.ones(4, 4, requires_grad=True), "x") * 1
+
+    def fn(read, written):
+        (x if by_closure else written).mul_(2)
+        return read * 1
+
+    sharded = hp.shard(line(), (P(None, "x"), P()), None)(fn)
+    with torch.no_grad():
+        assert_equal(sharded(x, x), torch.full((4, 4), 2.0))
+    with pytest.raises(hp.ShardingError, match="gradient would miss that write"):
+        sharded(x, x)

@@ -44,17 +44,10 @@ def made(kernel: Kernel) -> list[Var]:
 
 def register(kernel: Kernel) -> tuple[int, str]:
     """The op's last two arguments. The second tells Inductor's cache what it returns: numbers differ by process."""
-    run = _waiting(starter(kernel.target)) if isinstance(kernel.target, Exchange) else kernel.target
+    start = starter(kernel.target) if isinstance(kernel.target, Exchange) else None
+    run = (lambda shards: start(shards)()) if start else kernel.target
     _kernels[number := next(_numbers)] = kernel, run
     return number, str([(var.shape, var.stride, var.dtype, var.device) for var in made(kernel)])
-
-
-def _waiting(start: Callable[..., Any]) -> Callable[..., Any]:
-    def run(shards: Any) -> Any:
-        groups = start(shards)()  # those of a bucket share memory, but Inductor takes each result to own its
-        return groups if len(groups) == 1 else [[shard.clone() for shard in group] for group in groups]
-
-    return run
 
 
 def _as_traced(x: torch.Tensor, var: Var) -> torch.Tensor:

@@ -25,11 +25,12 @@ def drop_dead_work(graph: Graph) -> Graph:
 
 
 def _live(graph: Graph) -> set[Node]:
-    """The caller sees the outputs, and any write to an input."""
+    """The caller sees the outputs, and any write to an input. Some rank may see one to an exposed buffer."""
     needed = {*graph.outputs, *(buffer for symbol in (*graph.inputs, *graph.outputs) for buffer in symbol.buffers)}
     live = set()
     for node in reversed(graph.nodes):
-        if node.pinned or not needed.isdisjoint([*node.results, *node.kept, *node.writes]):
+        is_seen = node.pinned or any(buffer.is_exposed for buffer in node.writes)
+        if is_seen or not needed.isdisjoint([*node.results, *node.kept, *node.writes]):
             live.add(node)
             needed.update(node.reads, *(symbol.buffers for symbol in node.reads))
     return live

@@ -13,47 +13,43 @@ from hp.ops.schema import schema_of
 aten = torch.ops.aten
 SMALL, BUCKET = 4 << 20, 16 << 20  # bytes: the most for one member, and for all
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.neg.default, aten._to_copy.default)
+_AHEAD, _BUCKET, _BEHIND = 0.25, 0.5, 0.75
 Needs = dict[Node, list[Node]]
 
 
 def pack_reductions(graph: Graph) -> Graph:
     needs = graph.dependencies()
-    ready = _ready(graph, needs)
-    # Each node's place in the new order. A bucket comes just after its last member is ready.
-    places: dict[Node, float] = {}
-    packed: dict[Node, Node] = {}
+    ready, packed = _ready(graph, needs), dict[Node, Node]()
+    # Nodes are sorted by place. A bucket comes half a place after its last member is ready.
+    places: dict[Node, float] = {node: position for position, node in enumerate(graph.nodes)}
     for members in _buckets(graph, ready, _due(graph, needs)):
-        packed.update(dict.fromkeys(members, bucket := _packed(members)))
-        places[bucket] = max(ready[node] for node in members) + 0.5
-        needs[bucket] = [need for node in members for need in needs[node]]
-    for position, node in enumerate(graph.nodes):
-        if node not in packed:
-            behind = [places[packed.get(need, need)] for need in needs[node] if _can_wait(node)]
-            places[node] = max([position, *behind])
-    order: dict[Node, None] = {}
-
-    def add(node: Node) -> None:
-        if node not in order:
-            for need in needs[node]:  # the views and scalings that lead to a bucket come forward with it
-                add(packed.get(need, need))
-            order[node] = None
-
-    for node in sorted(places, key=places.__getitem__):
-        add(node)
-    return Graph(graph.inputs, list(order), graph.outputs)
+        packed[members[0]] = _packed(members)
+        places.update(dict.fromkeys(members, max(ready[node] for node in members) + _BUCKET))
+    for node in filter(_can_wait, graph.nodes):
+        places[node] = max([places[node], *(places[need] // 1 + _BEHIND for need in needs[node] if places[need] % 1)])
+    for node in reversed(graph.nodes):  # the views and scalings that lead to a bucket come forward with it
+        for need in needs[node]:
+            if places[need] > places[node]:
+                places[need] = places[node] // 1 + _AHEAD
+    order = sorted((node for node in graph.nodes if node in packed or not _is_all_reduce(node)), key=places.__getitem__)
+    return Graph(graph.inputs, [packed.get(node, node) for node in order], graph.outputs)
 
 
 def _is_all_reduce(node: Node) -> bool:
     return node.collective is not None and node.collective.kind == "all_reduce"
 
 
+def _is_fixed(node: Node) -> bool:
+    return bool(node.pinned or node.writes) or any(symbol.is_exposed for symbol in node.reads)
+
+
 def _can_wait(node: Node) -> bool:
     """What only hands a reduction's result on can wait for its first reader."""
-    return node.kind in (Kind.MOVE, Kind.REQUEST) and not (node.pinned or node.writes or _is_all_reduce(node))
+    return node.kind in (Kind.MOVE, Kind.REQUEST) and not _is_fixed(node) and not _is_all_reduce(node)
 
 
 def _is_cheap(node: Node) -> bool:
-    if node.kind is not Kind.OP or not isinstance(node.op, Op) or node.pinned or node.writes:
+    if node.kind is not Kind.OP or not isinstance(node.op, Op) or _is_fixed(node):
         return False
     return schema_of(node.op).is_view or (node.op in _SCALINGS and len(node.reads) == 1)
 
@@ -63,7 +59,7 @@ def _ready(graph: Graph, needs: Needs) -> dict[Node, int]:
     ready: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes):
         may_shift = any(_can_wait(need) or _is_all_reduce(need) for need in needs[node])
-        if (_is_cheap(node) or _is_all_reduce(node)) and not may_shift:
+        if (_is_cheap(node) or _is_all_reduce(node)) and not may_shift and not _is_fixed(node):
             ready[node] = max((ready[need] for need in needs[node]), default=-1)
         else:
             ready[node] = position - _is_all_reduce(node)
@@ -74,8 +70,10 @@ def _due(graph: Graph, needs: Needs) -> dict[Node, int]:
     """For each node, the position before which it must be done."""
     due = dict.fromkeys(graph.nodes, len(graph.nodes))
     for position, node in reversed(list(enumerate(graph.nodes))):
+        if _is_fixed(node):
+            due[node] = position
         for need in needs[node]:
-            due[need] = min(due[need], due[node] if _can_wait(node) else position)
+            due[need] = min(due[need], due[node] if _can_wait(node) else position - _is_all_reduce(node))
     return due
 
 
@@ -101,7 +99,7 @@ def _buckets(graph: Graph, ready: dict[Node, int], due: dict[Node, int]) -> list
 
 def _packed(members: list[Node]) -> Node:
     if len(members) == 1:
-        return members[0].replace()
+        return members[0]
     befores, exchanges, afters = zip(*(node.around_exchange() for node in members))
     first, nbytes = exchanges[0].target.entry, sum(node.op.collective.nbytes for node in members)
     entry = dataclasses.replace(first, nbytes=nbytes, why=f"{len(members)} packed together, as: {first.why}")

@@ -18,7 +18,7 @@ def reuse_moves(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         writes.update(node.writes)
-        if _is_gather(node):
+        if _is_gather(node) and not node.reads[0].is_exposed:
             versions = tuple((buffer, writes[buffer]) for buffer in node.reads[0].buffers)
             key = versions, _elements(node.reads[0]), node.op.hops, node.phase
             if key in recent and node.number - nodes[recent[key]].number < _NEAR:

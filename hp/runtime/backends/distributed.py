@@ -193,9 +193,9 @@ class Distributed(Backend):
             self.wait(work, hop, on_host, label)
             if len(hops) == 1:
                 return [(finish(),)]
-            return [
-                (part.view(shape),) for part, shape in zip(finish().split([shape.numel() for shape in shapes]), shapes)
-            ]
+            # As views, their offsets would not be those that were traced, and one would keep them all alive.
+            parts = torch.ops.aten.split_with_sizes_copy.default(finish(), [shape.numel() for shape in shapes])
+            return [(part.view(shape),) for part, shape in zip(parts, shapes)]
 
         return wait
 

@@ -12,6 +12,7 @@ from hp.graph.program import Var
 from hp.graph.tracer import Tracer
 from hp.layout.frozen import Frozen
 from hp.runtime import aliasing
+from hp.runtime.context import on_behalf_of
 from hp.runtime.tensor import ShardedTensor, wrap, wrap_signed
 from hp.runtime.value import Memory, Plain, PlainMemory, Value, View
 from hp.transforms.jit.arguments import attributes
@@ -54,6 +55,15 @@ def _with_attributes(node: Any, table: dict[str, Any]) -> Any:
     return new
 
 
+def refreshed(made: Sequence[torch.Tensor]) -> list[ShardedTensor]:
+    """The sharded ones among a trace's results, with their mirrors filled."""
+    sharded = [x for x in made if isinstance(x, ShardedTensor)]
+    with on_behalf_of("hp.jit"):
+        for x in sharded:
+            aliasing.refresh(x._value)
+    return sharded
+
+
 class Outputs:
     """Results alias the inputs and each other as they did in the trace.
 
@@ -69,7 +79,7 @@ class Outputs:
         self.plain = {self.var(x): i for i, x in enumerate(inputs) if i not in sharded}
         positions = {id(x): i for i, x in enumerate(inputs)}
         self.passed = [positions.get(id(x)) for x in made]  # for each result, the input that it is, if any
-        chains = {id(x): tracer.refresh(x).memory.chain() for x in made if isinstance(x, ShardedTensor)}
+        chains = {id(x): x._value.memory.chain() for x in refreshed(made)}
         self.sharers = collections.Counter(memory for chain in chains.values() for memory in chain)
         self.recipes: list[Callable[..., Any]] = []
         self.numbers: dict[Value | Memory, int] = {}

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from hp import trees
-from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Mesh
 from hp.ops.factors import wrap_dim
-from hp.runtime.context import state
+from hp.runtime.context import requested, state
 from hp.runtime.tensor import layout_or_none, wrap
 from hp.runtime.value import Variation
 from hp.transforms.shard_map import per_rank
@@ -183,9 +182,9 @@ def axis_index(axis_name: AxisName) -> torch.Tensor:
     [0, 1, 2]
     """
     mesh, axes = _resolve("axis_index", axis_name)
-    with private.below_autograd():
-        shards = [torch.full((), mesh.index(coords, axes), device=mesh.device) for coords in mesh.local_coords]
-        return wrap(per_rank.make(mesh, shards, Variation(frozenset(axes), frozenset(axes))))
+    indices = (torch.full((), mesh.index(coords, axes), device=mesh.device) for coords in mesh.local_coords)
+    variation = Variation(frozenset(axes), frozenset(axes))
+    return requested("hp.axis_index", None, lambda: wrap(per_rank.make(mesh, list(indices), variation)))
 
 
 def axis_size(axis_name: AxisName) -> int:

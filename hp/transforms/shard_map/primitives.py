@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from hp.compat import private
 from hp.layout import Dim, Layout, Mesh
 from hp.layout.layout import VARYING
 from hp.layout.moves import Hop
 from hp.runtime import aliasing
-from hp.runtime.context import on_behalf_of, state
+from hp.runtime.context import requested, state
 from hp.runtime.hops import run_hop
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap, value_of, wrap
@@ -56,10 +55,8 @@ class Primitive:
         cut, join = (None if d is None else d + 1 for d in (self.cut, self.join))
         return dataclasses.replace(self, cut=cut, join=join, layout=layout)
 
-    def run(self, x: Any) -> torch.Tensor:
-        with private.below_autograd(), on_behalf_of(f"hp.{self.name}", asked=True):
-            value = value_of(x)
-            return wrap(self._cross(value, self.layout) if self.layout else self._collective(value))
+    def run(self, value: Value) -> torch.Tensor:
+        return wrap(self._cross(value, self.layout) if self.layout else self._collective(value))
 
     def _cross(self, value: Value, layout: Layout) -> Value:
         mesh = self.mesh
@@ -118,11 +115,9 @@ class Primitive:
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(x: torch.Tensor, primitive: Primitive) -> torch.Tensor:
-        if state.tracer:
-            aliases = primitive.name in ("enter", "vary")
-            return state.tracer.request(f"hp.{primitive.name}", x, lambda: primitive.run(x), aliases=aliases)
-        return primitive.run(x)
+    def forward(x: Any, primitive: Primitive) -> torch.Tensor:
+        aliases = primitive.name in ("enter", "vary")
+        return requested(f"hp.{primitive.name}", x, lambda: primitive.run(value_of(x)), aliases=aliases)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
