@@ -204,11 +204,8 @@ class Tracer(private.TorchDispatchMode):
         reads_only_shape = isinstance(node.op, private.Op) and schema_of(node.op).reads_only_shape
         if reads_only_shape and is_whole and not node.writes and not node.pinned:  # a draw copies its operand
             del node.reads[0]
-        pinned = (
-            node.pinned
-            or not (made or node.writes)
-            or any(not isinstance(x, torch.Tensor | None) for x in results(out))
-        )
+        gives_a_number = any(not isinstance(x, torch.Tensor | None) for x in results(out))
+        pinned = node.pinned or gives_a_number or not (made or node.writes)
         is_sharded |= any(isinstance(x, ShardedTensor) for x in made)
         self.nodes.append(node.replace(results=symbols, pinned=pinned, sharded=is_sharded))
         self._number += is_sharded

@@ -313,3 +313,17 @@ def test_a_long_chain_of_scalings_comes_forward():
 def test_pinned_nodes_depend_on_each_other():
     first, second = (graph := traced(lambda x: (torch.rand_like(x), torch.rand_like(x)), rows())).nodes
     assert first in graph.dependencies()[second]
+
+
+def test_a_plain_op_of_one_ranks_own_changes_no_order_of_collectives():
+    def order(logs):
+        def fn(x):
+            hp.local_shards(largest := x.amax(0))
+            total = x.sum(0)
+            if logs:
+                torch.ones(1)
+            return whole(largest), whole(total)
+
+        return [node.op.hops[0].reduction for node in pack_reductions(traced(fn, rows())).nodes if node.collective]
+
+    assert order(logs=True) == order(logs=False)

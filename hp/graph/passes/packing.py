@@ -21,7 +21,7 @@ def pack_reductions(graph: Graph) -> Graph:
     needs = graph.dependencies()
     ready, packed = _ready(graph, needs), dict[Node, Node]()
     # Nodes are sorted by place. A bucket comes half a place after its last member is ready.
-    places: dict[Node, float] = {node: position for position, node in enumerate(graph.nodes)}
+    places: dict[Node, float] = dict(_positions(graph))
     for members in _buckets(graph, ready, _due(graph, needs)):
         packed[members[0]] = _packed(members)
         places.update(dict.fromkeys(members, max(ready[node] for node in members) + _BUCKET))
@@ -33,6 +33,11 @@ def pack_reductions(graph: Graph) -> Graph:
                 places[need] = places[node] // 1 + _AHEAD
     order = sorted((node for node in graph.nodes if node in packed or not _is_all_reduce(node)), key=places.__getitem__)
     return Graph(graph.inputs, [packed.get(node, node) for node in order], graph.outputs)
+
+
+def _positions(graph: Graph) -> list[tuple[Node, int]]:
+    """Even numbers. Just before a node is then never just after another, even on a rank with no plain op between."""
+    return [(node, 2 * index) for index, node in enumerate(graph.nodes)]
 
 
 def _is_all_reduce(node: Node) -> bool:
@@ -57,7 +62,7 @@ def _is_cheap(node: Node) -> bool:
 def _ready(graph: Graph, needs: Needs) -> dict[Node, int]:
     """For each node, the position after which it can be done, or for an all_reduce, be started."""
     ready: dict[Node, int] = {}
-    for position, node in enumerate(graph.nodes):
+    for node, position in _positions(graph):
         may_shift = any(_can_wait(need) or _is_all_reduce(need) for need in needs[node])
         if (_is_cheap(node) or _is_all_reduce(node)) and not may_shift and not _is_fixed(node):
             ready[node] = max((ready[need] for need in needs[node]), default=-1)
@@ -68,8 +73,8 @@ def _ready(graph: Graph, needs: Needs) -> dict[Node, int]:
 
 def _due(graph: Graph, needs: Needs) -> dict[Node, int]:
     """For each node, the position before which it must be done."""
-    due = dict.fromkeys(graph.nodes, len(graph.nodes))
-    for position, node in reversed(list(enumerate(graph.nodes))):
+    due = dict.fromkeys(graph.nodes, 2 * len(graph.nodes))
+    for node, position in reversed(_positions(graph)):
         if _is_fixed(node):
             due[node] = position
         for need in needs[node]:
