@@ -61,9 +61,12 @@ def test_peak_bytes_is_near_a_measured_run(gloo, stage, specs):
     step = STAGES[stage](hp.shard(line(), specs, specs[0])(torch.func.grad(deep)))
     args = hp.distribute(([torch.randn(256, 256) for _ in range(8)], torch.randn(1024, 256)), line(), specs)
     step(*args)
-    with Memory() as live:
-        step(*args)
-    measured = live.peak + sum(hp.local_shards(x)[0].nbytes for x in hp.trees.tensors(args))
+    peaks = []
+    for _ in range(3):  # on a busy machine, gloo's thread may let go of a finished collective's buffers late
+        with Memory() as live:
+            step(*args)
+        peaks.append(live.peak)
+    measured = min(peaks) + sum(hp.local_shards(x)[0].nbytes for x in hp.trees.tensors(args))
     told = hp.explain(step, *args).peak_bytes
     assert told == pytest.approx(measured, rel=0.15), (told, measured)
 
