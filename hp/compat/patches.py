@@ -5,7 +5,7 @@ import functools
 import importlib
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -153,6 +153,16 @@ def _attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def tolist_as(method: Callable[[torch.Tensor], Any]) -> Any:
     return _attribute(torch.Tensor, "tolist", method)
+
+
+@contextlib.contextmanager
+def around_attributes(kinds: Iterable[type], get: Callable[..., Any], assign: Callable[..., None]) -> Iterator[None]:
+    """Have `get(owner, name)` and `assign(owner, name, value)` stand for `owner.name` on objects of these classes."""
+    with contextlib.ExitStack() as stack:
+        for kind in kinds:
+            stack.enter_context(_attribute(kind, "__getattribute__", get))
+            stack.enter_context(_attribute(kind, "__setattr__", assign))
+        yield
 
 
 def quiet_fakes() -> Any:

@@ -54,6 +54,7 @@ functorch_level = _C._functorch.maybe_current_level
 storage_id, all_ops = _C._storage_address, _C._dispatch_get_all_op_names
 schema, fast = operator.attrgetter("_schema"), operator.attrgetter("_op")  # the second is an op without a Python frame
 default_store, abort_job = distributed_c10d._get_default_store, distributed_c10d._abort_process_group
+flatten, unflatten = _C._nn.flatten_dense_tensors, _C._nn.unflatten_dense_tensors  # a list, end to end
 PRINT_OPTIONS, print_options = torch._tensor_str.PRINT_OPTS, torch._tensor_str.printoptions
 
 # Autograd hands torch's thread state to its own threads. An entry that is left when a thread ends can deadlock the
@@ -141,6 +142,16 @@ def lazy_signs() -> Iterator[None]:
 
 def has_hook(tensor: torch.Tensor, mark: str) -> bool:
     return any(hasattr(hook, mark) for hook in (tensor._backward_hooks or {}).values())
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def start_scaling(scaler: Any, device: torch.device) -> None:
+    if scaler._enabled and scaler._scale is None:
+        with no_modes(), no_torch_function_at_all():
+            scaler._lazy_init_scale_growth_tracker(device)
 
 
 def has_pre_hook(module: torch.nn.Module, hook: Any) -> bool:

@@ -56,7 +56,7 @@ class Kind(enum.Enum):
 
 
 class Move(NamedTuple):
-    """The `op` of a move. Several hops are reductions that travel together."""
+    """The `op` of a move. Several hops are a bucket, and travel together."""
 
     hops: tuple[Hop, ...]
     collective: Collective | None  # None for a local hop
@@ -78,6 +78,7 @@ class Node:
     number: int = 0  # of the sharded op or request that it is, or that it serves
     phase: int = 0  # counts the changes between forward and backward, so it is odd in backward
     line: str = ""  # the user's; in backward, that of the forward op
+    layer_size: int = 0  # the elements of one layer's shards, where the model has told the tracer
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
 
     @property

@@ -69,8 +69,7 @@ class Exchange:
 
     def buffer(self) -> Storage:
         """What it needs while it is in flight."""
-        packed = sum(hop.target.shard_bytes for hop in self.hops) if len(self.hops) > 1 else 0
-        return Storage(packed + sum(map(buffer_bytes, self.hops)))
+        return Storage(buffer_bytes(self.hops))
 
 
 def free(storage: Storage) -> None:

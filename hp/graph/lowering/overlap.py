@@ -40,7 +40,8 @@ def await_late(program: Program) -> Program:
         else:
             if isinstance(kernel.target, Exchange):
                 handle = Var((), (), torch.uint8, torch.device("cpu"), kernel.target.buffer())
-                in_use = kernel.reads if len(kernel.target.hops) == 1 else []  # a bucket has copied its operands
+                hops = kernel.target.hops
+                in_use = [] if len(hops) > 1 and hops[0].kind == "all_reduce" else kernel.reads  # those are copied
                 flying.append([kernel.replace(target=wait, args=(handle, *in_use))])
                 kernel = starts[flying[-1][0]] = kernel.replace(out=handle)
             kernels.append(kernel)

@@ -1,4 +1,4 @@
-"""Make a gather once for neighbouring ops, such as the projections to q, k and v."""
+"""Make a gather once for neighbouring ops, such as q, k and v, or a checkpointed layer and its backward."""
 
 import collections
 from typing import Any
@@ -6,26 +6,30 @@ from typing import Any
 import torch
 
 from hp.graph.graph import Buffer, Graph, Kind, Node, Symbol
+from hp.graph.passes.weights import gathers_of_weights
 from hp.graph.program import Kernel, Var
+from hp.runtime import buckets
 
-_NEAR = 32  # ops. What is kept for longer, such as a weight from forward to backward, costs too much memory
+_NEAR = 32  # ops. Beyond that only a weight is kept, until a layer's worth of others has been gathered
 _CLONE = torch.ops.aten.clone.default
 
 
 def reuse_moves(graph: Graph) -> Graph:
-    writes = collections.Counter[Buffer]()
-    recent: dict[Any, int] = {}  # by what was moved: the move's position
-    nodes: list[Node] = []
+    weights, writes = set(gathers_of_weights(graph)), collections.Counter[Buffer]()
+    recent: dict[Any, tuple[int, int]] = {}  # by what was moved: the move's position, and `gathered` before it
+    nodes, gathered = list[Node](), 0  # the sizes of the weights so far
     for node in graph.nodes:
         writes.update(node.writes)
         if _is_gather(node) and not node.reads[0].is_exposed:
             versions = tuple((buffer, writes[buffer]) for buffer in node.reads[0].buffers)
-            key = versions, _elements(node.reads[0]), node.op.hops, node.phase
-            if key in recent and node.number - nodes[recent[key]].number < _NEAR:
-                first = nodes[recent[key]] = _keeping_a_copy(nodes[recent[key]])
+            position, before = recent.get(key := (versions, _elements(node), node.phase), (None, 0))
+            in_its_layer = node in weights and gathered - before <= node.layer_size
+            if position is not None and (in_its_layer or node.number - nodes[position].number < _NEAR):
+                first = nodes[position] = _keeping_a_copy(nodes[position])
                 node = _copied(node, first)
             else:
-                recent[key] = len(nodes)
+                recent[key] = len(nodes), gathered
+                gathered += buckets.size_of(node.op.hops[0]) if node in weights else 0
         nodes.append(node)
     return Graph(graph.inputs, nodes, graph.outputs)
 
@@ -35,12 +39,13 @@ def _is_gather(node: Node) -> bool:
     return node.collective is not None and node.collective.kind in ("all_gather", "all_to_all")
 
 
-def _elements(symbol: Symbol) -> Any:
-    """Equal for two views that show the same elements of one memory."""
-    layout: Any = symbol.layout
+def _elements(move: Node) -> Any:
+    """Equal for two moves that send the same elements of one memory alike. Dims travel in their order in memory."""
+    symbol: Any = move.reads[0]
+    layout, order = symbol.layout, symbol.operand.order
     if layout.is_manual or layout.dtype.is_complex or symbol.shards[0].signed or symbol.buffers[0].inputs > 1:
-        return symbol  # its offset and strides don't tell
-    return symbol.operand, symbol.offset
+        return symbol, move.op.hops  # its offset and strides don't tell
+    return tuple(symbol.operand.stride[d] for d in order), symbol.offset, move.op.hops[0].permuted(order)
 
 
 def _clones(sources: Any, targets: list[Var], node: Node) -> list[Kernel]:

@@ -68,11 +68,27 @@ def arrivals(hop: Hop) -> list[tuple[tuple[int, ...], list[Transfer]]]:
     return found
 
 
+@functools.lru_cache(maxsize=512)
+def _joined_along(hop: Hop) -> int | None:
+    """For a gather whose pieces come in order along one dim, that dim."""
+    changed = [d for d, (old, new) in enumerate(zip(hop.source.dims, hop.target.dims)) if old != new]
+    if hop.kind != "all_gather" or len(changed) != 1:
+        return None
+    (dim,) = changed
+    for shape, came in arrivals(hop):
+        edges = [0, *(edge for _, piece in came for run in piece.target[dim] for edge in run), shape[dim]]
+        if edges[::2] != edges[1::2]:
+            return None
+    return dim
+
+
 def assemble(
     hop: Hop, shape: tuple[int, ...], came: list[Transfer], pieces: list[torch.Tensor], like: torch.Tensor
 ) -> torch.Tensor:
     if pieces and hop.kind in ("all_reduce", "reduce_scatter"):
         return combine(hop.reduction, pieces).contiguous()
+    if len(pieces) > 1 and (dim := _joined_along(hop)) is not None:
+        return torch.cat(pieces, dim).contiguous()
     shard = like.new_empty(shape) if pieces else like.new_zeros(shape)
     for transfer, piece in zip(came, pieces):
         put(shard, transfer.piece.target, piece)
@@ -85,7 +101,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
-        """Begin one collective, or all_reduces that may travel as one.
+        """Begin one collective. Several hops are a bucket. No one may write to `shards` until it has ended.
 
         spare: nobody needs `shards` afterwards, so they may be written and returned.
         label: on whose behalf it runs, for errors.

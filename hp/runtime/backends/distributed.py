@@ -15,10 +15,11 @@ from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Coords, Mesh, boxes
 from hp.layout.moves import Hop
-from hp.runtime.backends import job
-from hp.runtime.backends.base import Backend, Wait, arrivals, assemble, transfers
+from hp.runtime.backends import job, parcels
+from hp.runtime.backends.base import Backend, Wait, arrivals
+from hp.runtime.backends.parcels import as_bytes
 from hp.runtime.context import MAIN, state, this_thread
-from hp.runtime.shards import Shards, combine, take
+from hp.runtime.shards import Shards, combine
 
 # What gloo and NCCL both sum. Everything else travels as bytes and is reduced here; gloo's MAX loses NaN.
 SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
@@ -36,6 +37,13 @@ def is_plain_sum(hop: Hop) -> bool:
     return hop.kind == "all_reduce" and hop.reduction == "sum" and hop.source.dtype in SUMMABLE and filled
 
 
+def _copies(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """As views, their offsets would not be those that were traced, and one would keep them all alive."""
+    parts = torch.ops.aten.split_with_sizes_copy.default(flat, list(map(math.prod, shapes)))
+    return [part.view(shape) for part, shape in zip(parts, shapes)]
+
+
+_Started = tuple[Any, Callable[[], list[torch.Tensor]]]  # the library's work, and what then gives each hop's shard
 _backends: dict[Mesh, "Distributed"] = {}
 job.ON_END.append(_backends.clear)
 
@@ -71,15 +79,6 @@ class _Driver:
         return cls.role == this_thread.role
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-@functools.lru_cache(maxsize=512)
-def _departures(hop: Hop) -> Any:
-    return transfers(hop, hop.source.mesh.local_coords[0], sending=True)
-
-
 @functools.lru_cache(maxsize=512)
 def _is_tiled(hop: Hop) -> bool:
     """Whether the hop joins, or sums and cuts, equal blocks of rows in the order of the ranks."""
@@ -96,18 +95,32 @@ def _is_tiled(hop: Hop) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def _is_even_gather(hop: Hop) -> bool:
+    if hop.kind != "all_gather":
+        return False
     changed = [(a, b) for a, b in zip(hop.source.dims, hop.target.dims) if a != b]
     joined = all(a.even and b == a.without(hop.axes) and not boxes.crossed(b, a) for a, b in changed)
     return joined and all(dim.even for dim in hop.source.dims)
 
 
-def buffer_bytes(hop: Hop) -> int:
+@functools.lru_cache(maxsize=512)
+def _is_even_sum(hop: Hop) -> bool:
+    """Whether each rank of a reduce_scatter sends as much to every peer, and the library can add it up."""
+    if hop.kind != "reduce_scatter" or hop.reduction != "sum" or hop.source.dtype not in SUMMABLE:
+        return False
+    return all(dim.even and dim.size for dim in hop.source.dims + hop.target.dims)
+
+
+def buffer_bytes(hops: Sequence[Hop]) -> int:
     """About how much a rank needs during a collective, besides its source and target shards."""
-    if hop.kind == "all_reduce" or (
-        _is_tiled(hop) and (hop.kind == "all_gather" or hop.source.mesh.device.type == "cuda")
-    ):
-        return 0
-    return hop.target.shard_bytes if hop.kind == "all_gather" and _is_even_gather(hop) else 2 * hop.nbytes
+    hop, sources, targets = hops[0], sum(h.source.shard_bytes for h in hops), sum(h.target.shard_bytes for h in hops)
+    if hop.kind == "all_reduce":
+        return targets if len(hops) > 1 else 0
+    if hop.source.mesh.device.type != "cpu":
+        if len(hops) == 1 and _is_tiled(hop):
+            return 0
+        if all(map(_is_even_gather, hops)) or all(map(_is_even_sum, hops)):
+            return sources + targets
+    return 2 * sum(h.nbytes for h in hops)
 
 
 class Distributed(Backend):
@@ -116,6 +129,7 @@ class Distributed(Backend):
         self.world = dist.group.WORLD
         self.coords = mesh.local_coords[0]
         self.groups: dict[tuple[frozenset[str], str], Any] = {}
+        self._peers: dict[tuple[str, ...], tuple[int, ...]] = {}
         self.timeout, self.libraries = job.timeout(), job.libraries()
         self.is_fake = "fake" in self.libraries.values()  # no other process exists
         self.has_peers = mesh.size > 1 and not self.is_fake
@@ -125,6 +139,10 @@ class Distributed(Backend):
     def members(self, axes: Sequence[str], around: Coords) -> list[int]:
         """The global ranks along `axes`, ascending, which is how a process group numbers them."""
         return sorted(self.mesh.rank_at(around | coords) for coords in self.mesh.coords(axes))
+
+    def peers(self, axes: tuple[str, ...]) -> tuple[int, ...]:
+        """The members of this rank's group."""
+        return self._peers.get(axes) or self._peers.setdefault(axes, tuple(self.members(axes, self.coords)))
 
     def is_private(self, device: torch.device) -> bool:
         """Whether this thread's tensors on `device` travel in gloo groups of hp's own, not in the job's."""
@@ -174,30 +192,34 @@ class Distributed(Backend):
         )
 
     def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
-        hop, shard = hops[0], shards[0][0]
-        if len(hops) > 1:
-            shard, spare, shapes = torch.cat([x.reshape(-1) for (x,) in shards]), True, [x.shape for (x,) in shards]
+        hops, hop, mine = tuple(hops), hops[0], [shard for (shard,) in shards]
+        # gloo's own gather and reduce_scatter copy so much that an exchange takes under half their time.
+        is_native = self.library(mine[0].device) != "gloo" and mine[0].is_cuda
         if hop.kind == "all_reduce":
-            work, finish = self._all_reduce(hop, shard, spare)
-        elif self.is_private(shard.device):  # its group is unknown to torch.distributed's functions
-            work, finish = self._exchange(hop, shard)
-        elif shard.dtype in SUMMABLE and _is_tiled(hop) and (hop.kind == "all_gather" or shard.is_cuda):
-            work, finish = self._tiled(hop, shard)
-        elif hop.kind == "all_gather" and _is_even_gather(hop):
-            work, finish = self._gather(hop, shard)
+            work, finish = self._all_reduce_each(hop, mine, spare)
+        elif is_native and len(hops) == 1 and hop.source.dtype in SUMMABLE and _is_tiled(hop):
+            work, finish = self._tiled(hop, mine[0])
+        elif is_native and all(map(_is_even_gather, hops)):
+            work, finish = self._gather(hops, mine)
+        elif is_native and all(map(_is_even_sum, hops)):
+            work, finish = self._scatter(hops, mine)
         else:
-            work, finish = self._exchange(hop, shard)
-        on_host = not shard.is_cuda
+            work, finish = self._exchange(hops, mine)
+        on_host, works = not mine[0].is_cuda, [work]
 
         def wait() -> list[Shards]:
-            self.wait(work, hop, on_host, label)
-            if len(hops) == 1:
-                return [(finish(),)]
-            # As views, their offsets would not be those that were traced, and one would keep them all alive.
-            parts = torch.ops.aten.split_with_sizes_copy.default(finish(), [shape.numel() for shape in shapes])
-            return [(part.view(shape),) for part, shape in zip(parts, shapes)]
+            self.wait(works.pop(), hop, on_host, label)  # with it goes the buffer that was sent
+            return [(shard,) for shard in finish()]
 
         return wait
+
+    def _all_reduce_each(self, hop: Hop, shards: list[torch.Tensor], spare: bool) -> _Started:
+        if len(shards) == 1:
+            work, total = self._all_reduce(hop, shards[0], spare)
+            return work, lambda: [total()]
+        work, total = self._all_reduce(hop, torch.cat([shard.reshape(-1) for shard in shards]), spare=True)
+        shapes = [shard.shape for shard in shards]
+        return work, lambda: _copies(total(), shapes)
 
     def _all_reduce(self, hop: Hop, shard: torch.Tensor, spare: bool) -> tuple[Any, Callable[[], torch.Tensor]]:
         group, kind = self.group(hop.axes, shard.device), hop.reduction
@@ -208,7 +230,7 @@ class Distributed(Backend):
             work = (
                 group.alltoall_base(terms, copies, [], [])
                 if native
-                else group.alltoall_base(_bytes(terms), _bytes(copies), [], [])
+                else group.alltoall_base(as_bytes(terms), as_bytes(copies), [], [])
             )
             return work, lambda: combine(kind, terms.unbind())
         if native and kind == "sum":
@@ -216,32 +238,33 @@ class Distributed(Backend):
             return group.allreduce([total]), lambda: total
         return self._reduce_in_parts(hop, shard)
 
-    def _tiled(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
+    def _tiled(self, hop: Hop, shard: torch.Tensor) -> _Started:
         """The library's own all_gather or reduce_scatter, which needs no buffer."""
         new, group = shard.new_empty(arrivals(hop)[0][0]), self.group(hop.axes, shard.device)
         start = private.all_gather if hop.kind == "all_gather" else private.reduce_scatter
-        return start(new.view(-1), shard.contiguous().view(-1), group=group, async_op=True), lambda: new
+        return start(new.view(-1), shard.contiguous().view(-1), group=group, async_op=True), lambda: [new]
 
-    def _gather(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
-        """Every rank sends its whole shard to all, so one copy of it will do."""
-        (shape, came), ranks = arrivals(hop)[0], self.members(hop.axes, self.coords)
-        buffer = shard.new_empty(len(ranks), *shard.shape)
-        group = self.group(hop.axes, shard.device)
-        work = private.all_gather(_bytes(buffer), _bytes(shard), group=group, async_op=True)
-        return work, lambda: assemble(
-            hop, shape, came, [buffer[ranks.index(self.mesh.rank_at(peer))] for peer, _ in came], shard
-        )
+    def _gather(self, hops: tuple[Hop, ...], shards: list[torch.Tensor]) -> _Started:
+        """Every rank sends its whole shards to all, so one copy of them will do."""
+        listed, sent = parcels.manifest(hops, self.peers(hops[0].axes), to_self=True), parcels.joined(shards, shards[0])
+        buffer, own = sent.new_empty(sum(listed.bytes_coming)), parcels.own_pieces(listed, shards)
+        work = private.all_gather(buffer, sent, group=self.group(hops[0].axes, sent.device), async_op=True)
+        return work, lambda: parcels.unpack(listed, buffer, own)
 
-    def _exchange(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
-        (shape, came), me = arrivals(hop)[0], self.coords
-        going = {self.mesh.rank_at(peer): take(shard, piece.source) for peer, piece in _departures(hop)}
-        own: Any = going.pop(self.mesh.rank_at(me), None)
-        work, got = self._swap(
-            hop.axes, shard, going, {self.mesh.rank_at(peer): piece.shape for peer, piece in came if peer != me}
-        )
-        return work, lambda: assemble(
-            hop, shape, came, [got.get(self.mesh.rank_at(peer), own) for peer, _ in came], shard
-        )
+    def _scatter(self, hops: tuple[Hop, ...], shards: list[torch.Tensor]) -> _Started:
+        listed = parcels.manifest(hops, self.peers(hops[0].axes), to_self=True)
+        terms, shapes = parcels.pack(listed, shards).view(shards[0].dtype), [arrivals(hop)[0][0] for hop in hops]
+        total = terms.new_empty(sum(map(math.prod, shapes)))
+        work = private.reduce_scatter(total, terms, group=self.group(hops[0].axes, terms.device), async_op=True)
+        return work, lambda: _copies(total, shapes)
+
+    def _exchange(self, hops: tuple[Hop, ...], shards: list[torch.Tensor]) -> _Started:
+        """One uneven all-to-all of bytes, which serves for any hops."""
+        listed = parcels.manifest(hops, self.peers(hops[0].axes))
+        sent, own = parcels.pack(listed, shards), parcels.own_pieces(listed, shards)
+        buffer, group = sent.new_empty(sum(listed.bytes_coming)), self.group(hops[0].axes, sent.device)
+        work = group.alltoall_base(buffer, sent, listed.bytes_coming, listed.bytes_going)
+        return work, lambda: parcels.unpack(listed, buffer, own)
 
     def _reduce_in_parts(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         """Each rank reduces one part, and then they trade parts."""
@@ -260,11 +283,11 @@ class Distributed(Backend):
     ) -> tuple[Any, dict[int, Any]]:
         """One uneven all-to-all of bytes. `going` has tensors and `coming` shapes, by global rank."""
         ranks, width = self.members(axes, self.coords), like.dtype.itemsize
-        sent = [_bytes(going[rank]) for rank in ranks if rank in going] or [like.new_empty(0, dtype=torch.uint8)]
+        sent = [as_bytes(going[rank]) for rank in ranks if rank in going] or [like.new_empty(0, dtype=torch.uint8)]
         sizes = [math.prod(coming.get(rank, [0])) for rank in ranks]
         buffer = like.new_empty(sum(sizes))
         work = self.group(axes, like.device).alltoall_base(
-            _bytes(buffer),
+            as_bytes(buffer),
             sent[0] if len(sent) == 1 else torch.cat(sent),
             [size * width for size in sizes],
             [going[rank].nbytes if rank in going else 0 for rank in ranks],

@@ -21,7 +21,7 @@ from hp.runtime.place import check_arguments_agree
 from hp.runtime.tensor import layout_or_none
 from hp.transforms.jit.arguments import Description, modes, named_leaves, signature
 from hp.transforms.jit.eagerly import Obstacle, Setbacks, Unreplayable
-from hp.transforms.jit.replayable_call import ReplayableCall, prepare
+from hp.transforms.jit.replayable_call import Replayable, prepare
 
 MOST_TRACES, WARN_AT = 32, 8
 
@@ -47,7 +47,7 @@ class Jitted:
             raise ShardingError(f"hp.jit takes a function or a module, not {fn!r}. Pass its options by keyword.")
         functools.update_wrapper(self, fn, updated=())
         self._compile, self._count, self._checked = compile, 0, False
-        self._traces: collections.OrderedDict[Any, list[tuple[list[Any], ReplayableCall]]] = collections.OrderedDict()
+        self._traces: collections.OrderedDict[Any, list[tuple[list[Any], Replayable]]] = collections.OrderedDict()
         self._last: dict[str, str] = {}
         self._eager_checkpoints: dict[int, Obstacle] = {}
         self._setbacks = Setbacks(getattr(fn, "__name__", type(fn).__name__))
@@ -98,12 +98,12 @@ class Jitted:
         if isinstance(found, Obstacle):
             with agree.ledger().running_eagerly(self._setbacks.name, f"{found.line} {found.cause}"):
                 return self._setbacks.run(eager, found)
-        inputs = given.tensors + found.captured
+        inputs = found.inputs(given.tensors)
         if obstacle := found.obstacle_to(inputs):
             return self._setbacks.run(eager, obstacle)
         return found(inputs, eager)
 
-    def program(self, *args: Any, **kwargs: Any) -> ReplayableCall | Obstacle:
+    def program(self, *args: Any, **kwargs: Any) -> Replayable | Obstacle:
         """This process's program for these arguments, or why it has none. Print it."""
         given = Description((args, kwargs))
         key = (modes(), *given.key)
@@ -131,7 +131,7 @@ class Jitted:
             ) from None
         change = None
         for facts, replayable in traces:
-            if signature(given.tensors + replayable.captured, replayable.uses_offsets) == facts:
+            if replayable.facts(given.tensors) == facts:
                 if not (change := replayable.guard.change()):
                     self._traces.move_to_end(key)
                     return replayable, None
@@ -150,18 +150,18 @@ class Jitted:
 
     def _under_a_checkpoint(
         self, found: Any, key: Any, given: Description, args: Any, kwargs: Any, change: str | None
-    ) -> ReplayableCall | Obstacle:
+    ) -> Replayable | Obstacle:
         """Backward repeats this call and expects the same saved tensors. So what once ran eagerly here always does."""
         if (kind := hash(tuple(given.key))) not in self._eager_checkpoints:
             found = found or self._trace_if_worth_it(key, given, args, kwargs, change, may_write=False)
-            if isinstance(found, ReplayableCall):
+            if not isinstance(found, Obstacle):
                 return found
             self._eager_checkpoints[kind] = found
         return self._eager_checkpoints[kind]
 
     def _trace_if_worth_it(
         self, key: Any, given: Description, args: Any, kwargs: Any, change: str | None, may_write: bool = True
-    ) -> ReplayableCall | Obstacle:
+    ) -> Replayable | Obstacle:
         kind = hash((key, *signature(given.tensors, False)))
         setback = self._setbacks.of(kind)
         if setback.obstacle and not setback.worth_tracing:
@@ -199,8 +199,8 @@ class Jitted:
                 return setback.obstacle
         return traced
 
-    def _keep(self, key: Any, given: Description, replayable: ReplayableCall) -> None:
-        facts = signature(given.tensors + replayable.captured, replayable.uses_offsets)
+    def _keep(self, key: Any, given: Description, replayable: Replayable) -> None:
+        facts = replayable.facts(given.tensors)
         self._traces[key] = [(facts, replayable), *self._traces.get(key, ())]
         self._traces.move_to_end(key)
         if sum(map(len, self._traces.values())) > MOST_TRACES:
@@ -254,6 +254,7 @@ def jit(fn: Callable[..., Any] | None = None, *, compile: bool = False) -> Any:
     True
 
     `fn` is a `shard`ed function, a module, or any function of sharded tensors. The result is differentiable.
+    It may also be a whole training step, which calls `.backward()` and steps an optimizer.
     compile: hand the program to Inductor, and on a GPU replay it as a CUDA graph.
     """
     return functools.partial(jit, compile=compile) if fn is None else Jitted(fn, compile)

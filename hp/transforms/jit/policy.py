@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from hp.compat import private
+from hp.compat import patches, private
 from hp.errors import TORCH_FOLDER, ShardingError, user_line
 from hp.graph.tracer import Tracer
 from hp.ops.schema import results, schema_of
@@ -18,12 +18,16 @@ from hp.runtime.context import state
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, unwrap
 from hp.runtime.tracing import Policy
+from hp.transforms.jit.arguments import autocasts
 from hp.transforms.jit.eagerly import Obstacle, Unreplayable
 from hp.transforms.jit.python_state.observer import Observer
 from hp.transforms.jit.python_state.reach import Reach
 from hp.transforms.jit.python_state.slots import Slot
 from hp.transforms.jit.python_state.watch import Watch
 from hp.transforms.jit.seeds import Seeds
+from hp.transforms.jit.step.deferred import METHODS, Deferred
+from hp.transforms.jit.step.grads import Grads
+from hp.transforms.jit.step.stretches import Stretches
 
 REQUEST = Request("hp.jit")
 _Tensor: Any = torch.Tensor
@@ -35,10 +39,6 @@ _READ_MEMORY = ("__array__", "__dlpack__", "data_ptr", "__reduce_ex__", "apply_"
 _READ_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__")
 _CHANGE_AUTOGRAD = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_")
 _DISTRIBUTIONS = os.path.join(TORCH_FOLDER, "distributions", "")
-
-
-def _dropped(what: str, remedy: str) -> ShardingError:
-    return ShardingError(f"{user_line()} {what}, which hp.jit's replay would silently drop. {remedy}")
 
 
 def _has_listed_tensor(item: Any, listed: bool = False) -> bool:
@@ -64,19 +64,31 @@ class _Calls(TorchFunctionMode):
         if self.policy.tracer.open:
             return func(*args, **kwargs)
         if func in _BACKWARD:
-            raise _dropped(
-                "calls .backward()", "Use torch.func.grad inside, or call .backward() outside, on the result."
-            )
+            return self._backward(func, *args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "_is_all_true" and _is_called_by_distributions() and not private.in_functorch():
             return self.policy.check_at_replay(func(*args))
         if name in _READ_LISTS:
             self._check_lists(name, [*args, *kwargs.values()])
         elif name in ("__get__", "__set__"):
-            self._check_field(getattr(func.__self__, "__name__", ""), name == "__set__", *args)
+            field = getattr(func.__self__, "__name__", "")
+            if field == "grad" and self.policy.is_outer(args[0]):
+                return func(self.policy.use_grad(args[0], reads=name == "__get__"), *args[1:])
+            if field == "data" and name == "__set__" and self.policy.is_same(*args):  # as after `p.data -= step`
+                return None
+            self._check_field(field, name == "__set__", *args)
         elif args and isinstance(args[0], torch.Tensor):
             self._check_method(name, *args, **kwargs)
         return func(*args, **kwargs)
+
+    def _backward(self, func: Any, roots: Any, grads: Any = None, *args: Any, **kwargs: Any) -> None:
+        options = dict(zip(("retain_graph", "create_graph"), args)) | kwargs
+        ends = [x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in results(roots)]
+        self.policy.grads.before_backward(ends, bool(options.get("retain_graph") or options.get("create_graph")))
+        with torch.autograd.set_multithreading_enabled(False):  # the observer sees this thread only
+            # A sharded tensor's own method keeps the overrides on.
+            backward = type(roots).backward if func is _Tensor.backward else func
+            backward(roots, *([] if grads is None and not args else [grads]), *args, **kwargs)
 
     def _check_lists(self, name: str, args: list[Any]) -> None:
         if name.endswith("item__"):  # the index's own tuple is no list of numbers
@@ -86,10 +98,11 @@ class _Calls(TorchFunctionMode):
 
     def _check_field(self, field: str, assigns: bool, x: torch.Tensor, new: Any = None) -> None:
         policy = self.policy
-        if assigns and (field == "data" or (field == "grad" and policy.is_outer(x))):
-            raise _dropped(f"assigns to a tensor's .{field}", "Write in place with copy_, or return the new value.")
-        if field == "grad" and policy.is_outer(x):  # it is another tensor after each backward
-            policy.cannot_replay("reads the .grad of a tensor from outside")
+        if assigns and field == "data":
+            raise ShardingError(
+                f"{user_line()} assigns to a tensor's .data, which hp.jit's replay would silently drop. "
+                "Write in place with copy_, or return the new value."
+            )
         if field == "requires_grad" and assigns and policy.is_outer(x) and x.requires_grad != new:
             policy.cannot_replay("changes requires_grad on a tensor from outside")
 
@@ -115,6 +128,24 @@ def _is_called_by_distributions() -> bool:
     return False
 
 
+def _modes_of_a_step() -> Any:
+    """Those that a deferred call could tell from its caller's."""
+    return autocasts(), torch.is_inference_mode_enabled(), state.allowed, private.current_node()
+
+
+def _get_attribute(owner: Any, name: str) -> Any:
+    if state.tracer and isinstance(policy := state.tracer.policy, JitPolicy):
+        with policy.outside_users_code():
+            return policy.deferred.get(owner, name)
+    return object.__getattribute__(owner, name)
+
+
+def _set_attribute(owner: Any, name: str, value: Any) -> None:
+    if state.tracer and isinstance(policy := state.tracer.policy, JitPolicy):
+        policy.deferred.set(owner, name)
+    object.__setattr__(owner, name, value)
+
+
 class JitPolicy(Policy):
     name = "hp.jit"
 
@@ -125,6 +156,29 @@ class JitPolicy(Policy):
         self.watch = Watch(self.cannot_replay)
         self.seeds = Seeds(self.tracer.effect, self.cannot_replay)
         self.observer = Observer(self.watch, self.seeds)
+        self.grads = Grads(self.tracer.stand_ins, self.cannot_replay)
+        self.stretches = Stretches(self.tracer, self.grads)
+        self.deferred = Deferred(self.watch, self.grads, self._cut)
+        self._modes: Any = None  # the caller's, while the function itself runs
+
+    @property
+    def is_step(self) -> bool:
+        return bool(self.grads.has_run_backward or self.grads.owners or self.stretches.closed)
+
+    def use_grad(self, x: torch.Tensor, reads: bool) -> torch.Tensor:
+        with self.outside_users_code():
+            return self.grads.use(x, reads)
+
+    def _cut(self, call: Any, updated: Sequence[torch.Tensor]) -> None:
+        if self._modes != _modes_of_a_step():
+            self.cannot_replay(f"calls {call} in a backward pass, or under an autocast or a strict=True of its own")
+        with self.outside_users_code():
+            self.stretches.cut(call, updated)
+
+    def is_same(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        """Whether two tensors show the same memory alike."""
+        first, second = self.tracer.symbol(a), self.tracer.symbol(b)
+        return (first.operand, first.buffers, first.shards) == (second.operand, second.buffers, second.shards)
 
     def is_outer(self, x: torch.Tensor) -> bool:
         return not private.is_wrapped(x) and self.tracer.stand_ins.is_input(x)
@@ -135,7 +189,8 @@ class JitPolicy(Policy):
     def observed(self, run: Callable[[], Any]) -> Any:
         """Run some of the user's code."""
         try:
-            result = self.observer.run(run)
+            with patches.around_attributes(METHODS, _get_attribute, _set_attribute):
+                result = self.observer.run(run)
         finally:
             self.seeds.put_back()
         if self.obstacle:
@@ -146,10 +201,12 @@ class JitPolicy(Policy):
     def guarding(self) -> Iterator[None]:
         def no_step(*_: Any) -> None:
             if state.tracer is self.tracer:
-                raise _dropped("takes an optimizer's step", "Call it outside, or update the parameters with torch ops.")
+                self.cannot_replay("steps an optimizer that it has made itself, or by a method that it was handed")
 
+        self._modes = _modes_of_a_step()
         with register_optimizer_step_pre_hook(no_step), _Calls(self):
             yield
+        self._modes = None
 
     # Obstacles
 

@@ -10,10 +10,13 @@ from hp.compat import private
 from hp.graph import executors, lowering
 from hp.graph.graph import Graph
 from hp.graph.program import Program
+from hp.ops.schema import schema_of
 from hp.runtime.agreement import agree
 from hp.runtime.context import state
 from hp.transforms.jit.outputs import Outputs
 from hp.transforms.jit.plain_sources import PlainSources
+
+_READ_OFFSETS = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
 class Replay:
@@ -32,6 +35,12 @@ class Replay:
         self.collectives, self.fallbacks, self.plain = graph.collectives, fallbacks, plain
         real = [one.hops[0] for one in program.exchanges if one.hops[0].source.mesh.backend == "distributed"]
         self.widest = max(real, key=lambda hop: hop.source.mesh.count(hop.axes), default=None)  # of those that travel
+
+    @property
+    def uses_offsets(self) -> bool:
+        """Whether it depends on where its inputs start in their storage."""
+        ops = {kernel.target for kernel in self.program.kernels if isinstance(kernel.target, private.Op)}
+        return self.outputs.alias_inputs or any(schema_of(op).name in _READ_OFFSETS for op in ops)
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:

@@ -10,12 +10,11 @@ from hp.compat import private
 from hp.graph import lowering, passes
 from hp.graph.graph import Graph
 from hp.layout import Mesh
-from hp.ops.schema import schema_of
 from hp.runtime import aliasing
 from hp.runtime.agreement import replicas
 from hp.runtime.tensor import ShardedTensor
 from hp.runtime.value import Value
-from hp.transforms.jit.arguments import Description, shards_of
+from hp.transforms.jit.arguments import Description, shards_of, signature
 from hp.transforms.jit.autograd_node import Call, Differentiable
 from hp.transforms.jit.backward import Backwards
 from hp.transforms.jit.eagerly import Obstacle
@@ -23,9 +22,9 @@ from hp.transforms.jit.plain_sources import plain_sources
 from hp.transforms.jit.policy import JitPolicy
 from hp.transforms.jit.python_state.slots import Guard
 from hp.transforms.jit.replay import Replay
+from hp.transforms.jit.step.replayable_step import ReplayableStep, finished_step
 from hp.transforms.jit.trace import ASKS_IDENTITY, Trace, first_line, trace
 
-_READ_OFFSETS = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +57,13 @@ class ReplayableCall:
     def mesh(self) -> Mesh | None:
         """If other processes take part."""
         return next((replay.widest.source.mesh for replay in self.replays if replay.widest), None)
+
+    def inputs(self, given: list[torch.Tensor]) -> list[torch.Tensor]:
+        return given + self.captured
+
+    def facts(self, given: list[torch.Tensor]) -> list[Any]:
+        """It stands for a call on these arguments if they are as they were for the trace."""
+        return signature(self.inputs(given), self.uses_offsets)
 
     def obstacle_to(self, inputs: list[torch.Tensor]) -> Obstacle | None:
         """What keeps it from standing for a call on these tensors, which no signature tells."""
@@ -93,22 +99,27 @@ class ReplayableCall:
         return "\n\n".join([str(self.write), *listings] if self.write else listings)
 
 
+Replayable = ReplayableCall | ReplayableStep
+
+
 def _mirrors(inputs: Sequence[torch.Tensor]) -> list[Value]:
     return [x._value for x in inputs if isinstance(x, ShardedTensor) and x._value.memory.link]
 
 
 def prepare(
     fn: Any, call: Any, given: Description, compile: bool, on_rerun: Any
-) -> tuple[ReplayableCall, Callable[[], None]]:
+) -> tuple[Replayable, Callable[[], None]]:
     """The replayable call, and a function that puts Python's state back. A trace that fails does that itself."""
     policy = JitPolicy(first_line(fn))
     stand_ins = policy.tracer.stand_ins
     try:
-        return _finished(trace(policy, fn, call, given), compile, on_rerun), policy.undo
+        traced = trace(policy, fn, call, given)
+        return finished_step(traced, compile) if policy.is_step else _finished(traced, compile, on_rerun), policy.undo
     except BaseException:
         policy.undo()
         raise
     finally:
+        policy.grads.put_back()
         private.set_versions([x for x, _ in stand_ins.captured.values()], list(stand_ins.versions.values()))
         stand_ins.forget_arguments()
 
@@ -122,7 +133,7 @@ def _finished(traced: Trace, compile: bool, on_rerun: Callable[[Obstacle], None]
     if backwards:  # the forward must also make what the backward uses
         made = {symbol for node in nodes for symbol in (*node.results, *node.kept)}
         used = Graph.of(backwards.first.replay.graph.nodes, backwards.first.replay.graph.outputs).inputs
-        results += [symbol for symbol in used if symbol in made and symbol not in results]
+        results = list(dict.fromkeys([*results, *filter(made.__contains__, used)]))
     graph = passes.optimise(Graph.of(nodes, results, list(map(tracer.symbol, traced.stand_ins()))))
     program = lowering.lower(graph, traced.outputs.vars + saved)
     program.inputs = [var for group in groups for var in group]
@@ -131,18 +142,17 @@ def _finished(traced: Trace, compile: bool, on_rerun: Callable[[Obstacle], None]
     # A write may skip this rank's shard, yet every rank must count it.
     counted = [isinstance(item, Value) and item.memory.writes for item in traced.stand_ins()]
     written = [i for i, group in enumerate(groups) if counted[i] or any(var.storage in storages for var in group)]
-    names = {schema_of(kernel.target).name for kernel in program.kernels if isinstance(kernel.target, private.Op)}
     return ReplayableCall(
         line=traced.policy.line,
         captured=traced.captured(),
-        guard=watch.guard(tracer.captured),
+        guard=watch.guard(tracer.captured, traced.policy.deferred.slots.values()),
         forward=forward,
         gradients=Differentiable.of(backwards, bool(written or draws or traced.write), on_rerun) if backwards else None,
         rebuild=traced.rebuild,
         bumped=traced.bumped,
         written=written,
         write=traced.write,
-        uses_offsets=traced.outputs.alias_inputs or not names.isdisjoint(_READ_OFFSETS),
+        uses_offsets=forward.uses_offsets,
         modules=list(tracer.modules),
         compared=set(watch.tensors if watch.compares_identity else ()),
     )

@@ -30,7 +30,7 @@ class Trace:
     arguments: list[torch.Tensor]  # a stand-in for each distinct tensor among them
     made: list[torch.Tensor]  # the distinct tensors of its result
     symbols: list[Symbol]  # and theirs
-    live: list[bool]  # for each of those, whether it takes a gradient
+    live: list[bool]  # for each of those, whether it requires grad
     bumped: list[int]  # the inputs whose version it raised
     rebuild: Callable[[Sequence[Any]], Any]  # the result, from tensors like `made`
     outputs: Outputs  # and those, from the program's outputs
@@ -71,7 +71,8 @@ def trace(policy: JitPolicy, fn: Callable[..., Any], call: Any, given: Descripti
     stand_ins = [_stand_in(policy, x) for x in given.tensors]
     with private.no_cast_cache(), tracer.active():
         inner = [new if x.is_leaf else _NotLeaf.apply(new) for x, new in zip(given.tensors, stand_ins)]
-        counts = versions(inner)
+        counts, policy.stretches.arguments = versions(inner), inner
+        policy.grads.know_arguments(given.tensors, inner)
         out = _run(policy, fn, call, dict(zip(map(id, given.tensors), inner)))
         rebuild, made = _results(policy, out)
         inputs = [*inner, *(x for x, _ in tracer.captured.values())]
@@ -81,7 +82,9 @@ def trace(policy: JitPolicy, fn: Callable[..., Any], call: Any, given: Descripti
         outputs = Outputs(tracer, made, inputs)
         symbols = list(map(tracer.symbol, made))
         live = [x.requires_grad and position is None for x, position in zip(made, outputs.passed)]
-        feeds = between_results.feeds(made, live)
+        feeds = {} if policy.is_step else between_results.feeds(made, live)
+        if policy.is_step:
+            _end_step(policy, made, live)
     traced = Trace(policy, stand_ins, made, symbols, live, bumped, rebuild, outputs, feeds, policy.write())
     if any(getattr(slot, "container", None) is node for slot in watch.changed() for node in given.containers):
         policy.give_up("changes a container that is also an argument")
@@ -91,6 +94,12 @@ def trace(policy: JitPolicy, fn: Callable[..., Any], call: Any, given: Descripti
         policy.give_up("changes grad mode, autocast or a default of torch's for its caller")
     _check_replayable(traced, given)
     return traced
+
+
+def _end_step(policy: JitPolicy, made: list[torch.Tensor], live: list[bool]) -> None:
+    if not all(policy.grads.is_spent(x) for x, is_live in zip(made, live) if is_live):
+        policy.give_up("uses .grad or an optimizer, and returns a tensor that could still take a gradient")
+    policy.stretches.cut(None, results=made)
 
 
 def _stand_in(policy: JitPolicy, x: torch.Tensor) -> torch.Tensor:
@@ -139,7 +148,7 @@ def _check_replayable(traced: Trace, given: Description) -> None:
     """Autograd's account of writes, aliases and hooks that cross the call's boundary can't be replayed."""
     policy, captured = traced.policy, traced.captured()
     watch, tracer = policy.watch, policy.tracer
-    live = [x for x, is_live in zip(traced.made, traced.live) if is_live]
+    live = [x for x, is_live in zip(traced.made, traced.live) if is_live and not policy.is_step]
     touched = {storage for node in tracer.nodes for kernel in node.kernels for storage in kernel.writes}
     touched.update(var.storage for var in traced.outputs.vars)
     obstacles = {

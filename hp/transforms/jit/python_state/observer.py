@@ -92,7 +92,7 @@ def _package_of(builtin: Any) -> str:
     return module.partition(".")[0]
 
 
-def _drops_result(frame: _Frame | None) -> bool:
+def drops_result(frame: _Frame | None) -> bool:
     return frame is not None and frame.f_lasti in uses_of(frame.f_code).dropped_calls
 
 
@@ -179,12 +179,12 @@ class Observer:
                 self.watch.add_setting(frame.f_locals["self"].getEffectiveLevel)
             self._skip(frame, "return", functools.partial(self._after_bookkeeping, frame))
         elif kind is _Kind.CONCURRENT:
-            harmless = code.co_name in _HOUSEKEEPING or (code.co_name in _SIGNALS and _drops_result(frame.f_back))
+            harmless = code.co_name in _HOUSEKEEPING or (code.co_name in _SIGNALS and drops_result(frame.f_back))
             if not self._is_for_torch_or_hp(frame.f_back) and (not harmless or self._is_given_a_tensor(frame)):
                 self.give_up(f"works with another thread or process, through {code.co_qualname}")
             self._skip(frame, "return")
         elif kind is _Kind.OTHER or kind is _Kind.STANDARD:
-            if code.co_name in _OUTPUT and _drops_result(frame.f_back) and not is_users_code(code, frame.f_globals):
+            if code.co_name in _OUTPUT and drops_result(frame.f_back) and not is_users_code(code, frame.f_globals):
                 if not self._is_given_a_tensor(frame):
                     return self._skip(frame, "return")
             self.foreign_calls += kind is _Kind.OTHER
@@ -212,7 +212,7 @@ class Observer:
         if package == "builtins" and name in REFLECTION:
             if frame.f_lasti not in uses_of(frame.f_code).literal_calls:
                 self._reflect(frame)
-        elif name in _OUTPUT and _drops_result(frame):
+        elif name in _OUTPUT and drops_result(frame):
             self._skip(frame, "c_return")
         elif isinstance(builtin.__self__, torch.Generator):
             self._skip(frame, "c_return", self.seeds.around(builtin.__self__, name))

@@ -37,6 +37,8 @@ from hp.transforms.jit.python_state.slots import Slot
 MOST_ITEMS, MOST_BYTES = 1_000_000, 1 << 28  # beyond these, looking for a change would cost more than a replay saves
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), types.CodeType, torch.dtype, torch.device, Frozen)
 _NOT_STATE = (private.Op, private.Packet, logging.Logger, logging.Handler, types.FrameType, dataclasses.Field)
+# The function's reads of these are noted one by one, in `step/deferred.py`.
+_NOT_STATE += (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)  # type: ignore[assignment]
 _SHARED_WITH_THREADS = ("threading", "queue", "concurrent")  # the observer judges their use
 _HP_OWN = ("_value", "_loan")  # a sharded tensor's attributes
 _CALLED_FROM_C = ("forward", "backward", "setup_context", "jvp", "vmap")  # the methods of an autograd.Function
@@ -173,7 +175,7 @@ class Watch:
                     return f"{code.co_filename}:{lines[name]}"
         return None
 
-    def guard(self, used: Iterable[int]) -> slots.Guard:
+    def guard(self, used: Iterable[int], more: Iterable[Slot] = ()) -> slots.Guard:
         """For after the trace. `used` has the ids of the program's inputs, whose shapes a replay checks by itself."""
         matter = [slot for slot in self._slots.values() if slot.reach > Reach.ADDED_TO]
         kept = [
@@ -183,7 +185,8 @@ class Watch:
             kept.append(Slot(functools.partial(_descriptions, unused)))
             kept[-1].name = "a tensor's shape or dtype"
         reseeds = "seed" in self._users_names  # which may leave a generator as it was
-        return slots.Guard([slot for slot in kept if not isinstance(slot, slots.Draws) or reseeds or slot.change()])
+        kept = [slot for slot in kept if not isinstance(slot, slots.Draws) or reseeds or slot.change()]
+        return slots.Guard([*kept, *more])
 
     def new_tensors(self, item: Any) -> Iterator[torch.Tensor]:
         """The tensors that `item` holds, through objects that were made while tracing."""

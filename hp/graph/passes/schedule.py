@@ -1,0 +1,93 @@
+"""What the passes that reorder and pack collectives share."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from hp.compat.private import Op
+from hp.graph.graph import Graph, Kind, Move, Node
+from hp.graph.program import Exchange, Kernel
+from hp.layout.moves import Hop
+from hp.ops.schema import schema_of
+from hp.runtime import buckets
+
+
+def is_a(kind: str, node: Node) -> bool:
+    return node.collective is not None and node.collective.kind == kind
+
+
+def hop_of(node: Node) -> Hop:
+    return node.op.hops[0]
+
+
+def is_fixed(node: Node) -> bool:
+    """Whether it must stay where it is, among the plain ops that each rank may have of its own."""
+    is_exposed = any(symbol.is_exposed for symbol in node.reads) or any(buffer.is_exposed for buffer in node.writes)
+    return node.pinned or is_exposed or not node.sharded
+
+
+def is_cheap(node: Node) -> bool:
+    """A view, a cast, a scaling or the like, of one tensor. It may run earlier or later to suit a collective."""
+    if is_fixed(node) or node.writes or node.collective or len(set(node.reads)) != 1:
+        return False
+    if node.kind is not Kind.OP or not isinstance(node.op, Op):
+        return node.kind is Kind.MOVE
+    is_pointwise = torch.Tag.pointwise in node.op.tags or node.op is torch.ops.aten._to_copy.default
+    return is_pointwise or schema_of(node.op).is_view
+
+
+def packed(members: Sequence[Node]) -> Node:
+    """One move that does the work of several."""
+    if len(members) == 1:
+        return members[0]
+    befores, exchanges, afters = zip(*(node.around_exchange() for node in members))
+    entry = buckets.entry_of([node.op.collective for node in members])
+    target = Exchange(tuple(hop for kernel in exchanges for hop in kernel.target.hops), entry)
+    sent, arrived = [group for k in exchanges for group in k.args[0]], [group for k in exchanges for group in k.out]
+    return members[0].replace(
+        op=Move(tuple(hop for node in members for hop in node.op.hops), entry),
+        args=[source for node in members for source in node.args],
+        reads=[source for node in members for source in node.reads],
+        results=[result for node in members for result in node.results],
+        kept=[copy for node in members for copy in node.kept],
+        pinned=any(node.pinned for node in members),
+        kernels=[*sum(befores, []), Kernel(target, (sent,), {}, arrived, members[0].phase), *sum(afters, [])],
+    )
+
+
+class Schedule:
+    """Builds a new order of a graph's nodes. Adding one first adds all that it depends on."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.needs = graph, graph.dependencies()
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.bucket_of: dict[Node, list[Node]] = {}  # a member is added with all the others, as one node
+        self.done: set[Node] = set()
+        self._nodes: list[Node] = []
+
+    def missing(self, nodes: Iterable[Node]) -> set[Node]:
+        """All that would be added with these nodes."""
+        found, rest = set[Node](), list(nodes)
+        while rest:
+            if (node := rest.pop()) not in self.done and node not in found:
+                members = self.bucket_of.get(node, [node])
+                found.update(members)
+                rest += (need for member in members for need in self.needs[member])
+        return found
+
+    def add(self, node: Node) -> None:
+        stack = [node]
+        while stack:
+            members = self.bucket_of.get(stack[-1], stack[-1:])
+            if members[0] in self.done:
+                stack.pop()
+            elif before := {need for member in members for need in self.needs[member]} - self.done - set(members):
+                stack += sorted(before, key=self.position.__getitem__, reverse=True)
+            else:
+                self.done.update(members)
+                self._nodes.append(packed(members))
+
+    def finish(self) -> Graph:
+        for node in self.graph.nodes:
+            self.add(node)
+        return Graph(self.graph.inputs, self._nodes, self.graph.outputs)
