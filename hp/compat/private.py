@@ -23,6 +23,8 @@ from torch.distributed import distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_modes
 
+from hp.errors import NOT_THE_USERS
+
 __all__ = ["FakeTensor", "FakeTensorMode", "Op", "Packet", "TorchDispatchMode", "no_modes"]
 
 _C: Any = torch._C
@@ -40,6 +42,8 @@ no_torch_function_at_all = _C.DisableTorchFunction
 no_torch_function = _C.DisableTorchFunctionSubclass
 next_sequence_nr = _C._autograd._get_sequence_nr
 current_node = _C._current_autograd_node
+current_backward = _C._current_graph_task_id
+FIRST = 1 << 62  # a sequence number above all that count ops, as that of an AccumulateGrad is
 AccumulateGrad = _C._functions.AccumulateGrad
 PythonNode = torch.autograd.function.BackwardCFunction
 replay_views: Any = torch.autograd._force_original_view_tracking
@@ -148,6 +152,14 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    """Besides hp's own."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+    return any(own) or len(_global_optimizer_pre_hooks) > 1 or bool(_global_optimizer_post_hooks)
+
+
 def start_scaling(scaler: Any, device: torch.device) -> None:
     if scaler._enabled and scaler._scale is None:
         with no_modes(), no_torch_function_at_all():
@@ -156,6 +168,60 @@ def start_scaling(scaler: Any, device: torch.device) -> None:
 
 def has_pre_hook(module: torch.nn.Module, hook: Any) -> bool:
     return hook in module._forward_pre_hooks.values()
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers themselves, even where mixed precision shows casts."""
+    tables = (table for inner in module.modules() for table in (inner._parameters, inner._buffers))
+    return list({id(x): x for table in tables for x in table.values() if x is not None}.values())
+
+
+def remove_hooks(module: torch.nn.Module, test: Callable[[Any], bool]) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if test(hook)]:
+            for marked in (table, module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called):
+                marked.pop(key, None)  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def release_saved(ctx: Any) -> None:
+    """Unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def run_first(node: Any) -> None:
+    """Have autograd run the node as soon as its gradients are there."""
+    node._set_sequence_nr(FIRST)
+
+
+def will_accumulate(node: Any) -> bool:
+    """For a leaf's node: whether the backward that is running adds to `.grad`, as `autograd.grad` doesn't."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:
+        return False
+
+
+def is_in_a_backward_hook() -> bool:
+    """Whether code that is neither hp's nor torch's runs inside a backward pass."""
+    is_foreign = False
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+            return is_foreign
+        is_foreign |= not frame.f_code.co_filename.startswith(NOT_THE_USERS)
+    return False
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -17,6 +17,7 @@ from hp.layout import Layout
 from hp.layout.moves import Hop
 from hp.ops.meta import Operand
 from hp.ops.schema import results
+from hp.runtime import buckets
 from hp.runtime.record import Collective
 
 
@@ -89,6 +90,11 @@ class Node:
     def collective(self) -> Collective | None:
         return self.op.collective if self.kind is Kind.MOVE else None
 
+    @property
+    def resumes(self) -> bool:
+        """Whether it is what is left of an op after a move in its middle."""
+        return any(not symbol.shards for symbol in self.reads)
+
     def around_exchange(self) -> tuple[list[Kernel], Kernel, list[Kernel]]:
         """A collective's kernels: those that prepare its shards, the one that sends them, and those that follow."""
         k = next(k for k, kernel in enumerate(self.kernels) if isinstance(kernel.target, Exchange))
@@ -96,6 +102,25 @@ class Node:
 
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
+
+
+def packed(members: Sequence[Node]) -> Node:
+    """One move that does the work of several."""
+    if len(members) == 1:
+        return members[0]
+    befores, exchanges, afters = zip(*(node.around_exchange() for node in members))
+    entry = buckets.entry_of([node.op.collective for node in members])
+    target = Exchange(tuple(hop for kernel in exchanges for hop in kernel.target.hops), entry)
+    sent, arrived = [group for k in exchanges for group in k.args[0]], [group for k in exchanges for group in k.out]
+    return members[0].replace(
+        op=Move(tuple(hop for node in members for hop in node.op.hops), entry),
+        args=[source for node in members for source in node.args],
+        reads=[source for node in members for source in node.reads],
+        results=[result for node in members for result in node.results],
+        kept=[copy for node in members for copy in node.kept],
+        pinned=any(node.pinned for node in members),
+        kernels=[*sum(befores, []), Kernel(target, (sent,), {}, arrived, members[0].phase), *sum(afters, [])],
+    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

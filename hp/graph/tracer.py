@@ -8,7 +8,7 @@ import torch
 
 from hp.compat import patches, private
 from hp.errors import ShardingError, user_line
-from hp.graph.graph import Buffer, Graph, Kind, Move, Node, Symbol
+from hp.graph.graph import Buffer, Graph, Kind, Move, Node, Symbol, packed
 from hp.graph.program import Exchange, Kernel, Var, mapped
 from hp.graph.stand_ins import StandIns
 from hp.graph.symbols import Symbols
@@ -48,6 +48,7 @@ class Tracer(private.TorchDispatchMode):
         self.meetings: list[Meeting] = []
         self.sharded_draws: dict[int, tuple[Mesh, Any, bool]] = {}  # by position: the op, and whether it is split
         self.has_drawn = False
+        self.layer_size = 0  # of the distributed module that was last called
         self._has_begun = False  # the open op has done work that no move may be put in front of
         self._number = self._phase = 0
         self._lines: dict[int, str] = {}  # by the number of autograd's node
@@ -146,6 +147,9 @@ class Tracer(private.TorchDispatchMode):
             _expose(self.symbol(x))
         return x._value
 
+    def captures(self, x: Any) -> None:
+        self.symbol(x)
+
     def refreshes(self, mirror: Value, run: Callable[[], None]) -> None:
         """Filling a mirror is a node of its own where it can be, so that the op which first reads it may be dropped."""
         if self.open and (self._has_begun or self.open.writes or not self.symbols.find(mirror)):
@@ -163,7 +167,9 @@ class Tracer(private.TorchDispatchMode):
             self._lines.setdefault(private.next_sequence_nr() - 1, line)
         else:
             line = self._lines.get(private.sequence_nr(running), line)
-        node = Node(kind, op, args, kwargs, number=self._number, phase=self._phase, line=line)
+        node = Node(
+            kind, op, args, kwargs, number=self._number, phase=self._phase, line=line, layer_size=self.layer_size
+        )
         node.reads.extend(node.operands)
         return node
 
@@ -239,6 +245,13 @@ class Tracer(private.TorchDispatchMode):
         self.nodes.append(node.replace(results=[result], pinned=op is None))
         self.uses(moved)
         return moved
+
+    def pack(self, count: int) -> None:
+        """The last `count` moves travel as one."""
+        members, parts = list[Node](), []
+        while len(members) < count:
+            (members if self.nodes[-1].kind is Kind.MOVE else parts).append(self.nodes.pop())
+        self.nodes += [*parts[::-1], packed(members[::-1])]
 
     def _part(self, op: Node, value: Value, source: Symbol | None) -> Symbol:
         """Close what the open op has done so far. Gives the symbol of `value`."""

@@ -145,10 +145,14 @@ class Layout(Frozen):
     def local_shape(self, coords: Coords) -> tuple[int, ...]:
         return tuple(dim.length(coords) for dim in self.dims)
 
+    @functools.cached_property
+    def shard_numel(self) -> int:
+        """The elements of the largest shard."""
+        return math.prod(dim.longest for dim in self.dims)
+
     @property
     def shard_bytes(self) -> int:
-        """The size of the largest shard."""
-        return math.prod(dim.longest for dim in self.dims) * self.dtype.itemsize
+        return self.shard_numel * self.dtype.itemsize
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout.of, (self.mesh, self.dims, self.dtype, self.pending, self.owners)

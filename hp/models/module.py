@@ -11,7 +11,9 @@ from hp import trees
 from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Mesh, P
+from hp.models.layers import gather_by_layers
 from hp.models.plans import named_tensors, specs_of
+from hp.models.precision import check_dtypes, mix_precision
 from hp.models.replace import aliases_among, replace_contents
 from hp.ops.meta import Operand
 from hp.runtime.agreement import agree, replicas
@@ -33,6 +35,8 @@ def distribute_module(
     outputs: Mapping[str, Any] | None = None,
     init: Callable[[nn.Module], Any] | None = None,
     src: int | None = None,
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> M:
     """Shard a module's parameters and buffers in place. They keep their identity, so ties and optimizers hold.
 
@@ -45,8 +49,11 @@ def distribute_module(
     init: called on each submodule, children first, to fill a model built on the meta device once its shards exist.
         Without it, such a model waits for `hp.load`.
     src: the rank whose values count. Without it, every rank must hold the same.
+    param_dtype: forward and backward see the parameters, and the module's floating inputs, cast to it.
+    reduce_dtype: gradients are summed across ranks in it; by default in `param_dtype`. `.grad` keeps its own dtype.
     """
     check_mesh(mesh)
+    check_dtypes(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
     check_src(mesh, src)
     specs, outputs, submodules = specs_of(module, plan or {}), dict(outputs or {}), dict(module.named_modules())
     check_specs(mesh, outputs, "outputs")
@@ -60,6 +67,11 @@ def distribute_module(
         elif empty:
             _recompute_buffers(module, mesh)
             module.register_forward_pre_hook(_check_filled)
+    if param_dtype or reduce_dtype:
+        mix_precision(module, param_dtype, reduce_dtype)
+    layer_size = gather_by_layers(module, param_dtype)
+    for x in module.parameters():
+        vars(x)["_reduction"] = layer_size, reduce_dtype or param_dtype or vars(x).get("_reduction", (0, None))[1]
     if mesh.backend == "distributed" and mesh.size > 1 and not private.has_pre_hook(module, replicas.note_module):
         module.register_forward_pre_hook(replicas.note_module)
     for name, index in hooked.items():
@@ -149,7 +161,8 @@ def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
 
 
 def _check_filled(module: nn.Module, args: Any) -> None:
-    if not state.tracer and (empty := [name for name, x in named_tensors(module).items() if x.is_meta]):
+    if not state.tracer and any(x.is_meta for x in private.own_tensors(module)):
+        empty = [name for name, x in named_tensors(module).items() if x.is_meta]
         raise ShardingError(
             f"{', '.join(empty[:5])}{', ...' * (len(empty) > 5)} of this model, built on the meta device, "
             "are still unfilled. "

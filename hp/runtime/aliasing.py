@@ -14,6 +14,7 @@ from hp.layout import Layout
 from hp.layout.moves import route
 from hp.ops.meta import Operand, dense_strides
 from hp.runtime.context import state
+from hp.runtime.fsdp import gathers
 from hp.runtime.hops import run_hop
 from hp.runtime.shards import Shards
 from hp.runtime.value import Link, Memory, Value, View, ViewOp, blank, plain_operand
@@ -21,12 +22,15 @@ from hp.runtime.value import Link, Memory, Value, View, ViewOp, blank, plain_ope
 _LONGEST_CHAIN = 3  # of mirrors, each a copy of the next
 
 
-def read(value: Value, target: Layout) -> Shards:
-    """The value's shards in another layout. They may share memory with it: don't write to them."""
+def read(value: Value, target: Layout, afresh: bool = False) -> Shards:
+    """The value's shards in another layout. They may share memory with it: don't write to them.
+
+    afresh: a weight is gathered for this caller alone, and not with its layer.
+    """
     refresh(value)
-    if value.layout is target:
+    if value.operand.layout is target:
         return value.shards
-    moved = _moved(value, target)
+    moved = (value.weight and not afresh and gathers.gathered(value, target)) or _moved(value, target)
     if state.tracer:
         state.tracer.takes(value, moved)
     return moved.shards
@@ -59,7 +63,7 @@ def _moved(value: Value, target: Layout) -> Value:
 
 def copy(value: Value, target: Layout) -> Value:
     """The value in another layout, in memory of its own."""
-    shards, operand = read(value, target), value.operand.moved(target)
+    shards, operand = read(value, target, afresh=True), value.operand.moved(target)
     settling, rest = route(value.layout, target)
     if not settling and rest and not rest[-1].local:  # they have just arrived, and nothing remembers them
         return Value(operand, shards)
@@ -80,7 +84,7 @@ def fill(value: Value, shards: Shards) -> Value:
 def refresh(value: Value) -> None:
     """Bring a mirror, or a view of one, up to date."""
     if (link := value.memory.link) and value.memory.is_stale():
-        refill = functools.partial(_refill, value.memory, link)
+        refill = link.arrive or functools.partial(_refill, value.memory, link)
         state.tracer.refreshes(value, refill) if state.tracer else refill()
 
 

@@ -1,6 +1,7 @@
 """Buckets: several hops of one kind that travel as one collective. Eager code and jit's passes fill them alike."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 
 from hp.layout.moves import Hop
@@ -10,6 +11,7 @@ SMALL, MOST = 4 << 20, 16 << 20  # bytes of all_reduces: the most for one member
 _LAYERS_IN_AN_ALL_REDUCE = 8
 
 
+@functools.lru_cache(maxsize=4096)
 def key_of(hop: Hop) -> Hashable:
     """Equal for hops that can share a bucket. A gather moves bytes, so its members' dtypes may differ."""
     if hop.kind == "all_gather":
@@ -19,8 +21,7 @@ def key_of(hop: Hop) -> Hashable:
 
 def size_of(hop: Hop) -> int:
     """The elements of a rank's shard, on the side where the tensor is split further."""
-    layout = hop.source if hop.kind == "all_gather" else hop.target
-    return layout.shard_bytes // layout.dtype.itemsize
+    return (hop.source if hop.kind == "all_gather" else hop.target).shard_numel
 
 
 def capacity(hop: Hop, layer_size: int) -> int:

@@ -5,9 +5,10 @@ other thread sees it.
 """
 
 import re
+import sys
 import threading
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from hp.compat import private
 
@@ -83,6 +84,42 @@ def requested(name: str, x: Any, run: Callable[[], Any], pinned: bool = False, a
             return run()
 
     return state.tracer.request(name, x, body, pinned, aliases) if state.tracer else body()
+
+
+def is_eager() -> bool:
+    """Whether ops run one by one, or are traced to show how they would."""
+    return not state.tracer or state.tracer.policy.shows_eager_run
+
+
+T = TypeVar("T")
+
+
+class Outermost(threading.local, Generic[T]):
+    """Something that lasts for this thread's outermost call of a module. Its hooks pass the frame that calls them.
+
+    No hook runs after a KeyboardInterrupt, so the call counts as under way only while its frame is on the stack.
+    """
+
+    frame: Any = None
+    item: T | None = None
+
+    def current(self) -> T | None:
+        frame: Any = sys._getframe() if self.frame else None
+        while frame and frame is not self.frame:
+            frame = frame.f_back
+        if not frame:
+            self.frame = self.item = None
+        return self.item
+
+    def enter(self, caller: Any, item: T) -> None:
+        self.frame, self.item = caller.f_back, item
+
+    def leave(self, caller: Any) -> T | None:
+        """The item, if it is the outermost call that ends."""
+        if self.frame is not caller and self.frame is not caller.f_back:  # after an exception, it calls hooks itself
+            return None
+        item, self.frame, self.item = self.item, None, None
+        return item
 
 
 MAIN = "MainThread"

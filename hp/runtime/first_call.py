@@ -17,6 +17,7 @@ from hp.ops.schema import Args, Kwargs, results
 from hp.runtime import gradients, pending
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
+from hp.runtime.fsdp.weights import following_weights
 from hp.runtime.runners import meshes, views
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.runners.planned import Planned
@@ -37,6 +38,7 @@ def first_run(
 
     def complete(run: Run) -> Run:
         if not call.in_shard_map:
+            run = following_weights(call, how, run)
             run = pending.passing_on(call, how, run)
             run = gradients.scattering_early(call, how, run)
             run = pending.settling_scalars(call, how, run)

@@ -61,8 +61,8 @@ def _why(hop: Hop, source: Layout, target: Layout) -> str:
     )
 
 
-def note(hop: Hop, source: Layout, target: Layout) -> Collective | None:
-    """Announce a collective, a hop of the move from `source` to `target`, before it runs."""
+def permit(hop: Hop, source: Layout, target: Layout) -> Collective | None:
+    """Check a collective, a hop of the move from `source` to `target`. Gives its entry, if anyone is listening."""
     if state.allowed is not None and not state.asked and hop.kind not in state.allowed:
         operands = state.operands
         subject = "its input is" if source in operands else f"on {', '.join(map(str, operands))}, a step of it has"
@@ -79,10 +79,13 @@ def note(hop: Hop, source: Layout, target: Layout) -> Collective | None:
         if state.asked
         else f"{_op_name()} {_why(hop, source, target)}: {source} -> {target}"
     )
-    entry = Collective(hop.kind, hop.axes, hop.nbytes, str(state.op), user_line(), why)
+    return Collective(hop.kind, hop.axes, hop.nbytes, str(state.op), user_line(), why)
+
+
+def note(entry: Collective) -> None:
+    """A collective is about to run."""
     for log in state.logs:
         log.collectives.append(entry)
-    return entry
 
 
 def _op_name() -> str:

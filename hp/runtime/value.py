@@ -25,6 +25,7 @@ class Link:
     seen: int = -1  # the base's count of writes when the mirror was last in step with it
     asked: bool = False  # a spec asked for the mirror, so strict=True allows its traffic
     fills: int = 0  # how often a read has had to fill it
+    arrive: Callable[[], None] | None = None  # for an awaited gradient: what fills it, and ends the link
 
 
 class Variation(NamedTuple):
@@ -78,6 +79,7 @@ class Value:
 
     _reduced: "tuple[int, Value] | None" = None  # with the memory's count of writes at that time
     origin: "tuple[Value, ViewOp] | None" = None  # for a pending view: its parent, whose reduction serves it too
+    weight: Any = None  # if it is made of a module's parameter; see `fsdp/gathers.py`
 
     def __init__(self, operand: Operand, shards: Shards, offset: int = 0, memory: Memory | None = None) -> None:
         self.operand, self.shards, self.offset = operand, shards, offset
@@ -149,8 +151,13 @@ def plain_operand(
 
 def blank(operand: Operand, like: torch.Tensor) -> Value:
     """A value with nothing in it yet."""
+    dtype = operand.layout.dtype
+    return Value(operand, tuple([like.new_empty_strided(*form, dtype=dtype) for form in _shard_forms(operand)]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shard_forms(operand: Operand) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The shape and strides of each dense shard."""
     layout = operand.layout
     shapes = [layout.local_shape(coords) for coords in layout.mesh.slots(layout.axes)]
-    return Value(
-        operand, tuple(like.new_empty_strided(s, dense_strides(s, operand.order), dtype=layout.dtype) for s in shapes)
-    )
+    return [(shape, dense_strides(shape, operand.order)) for shape in shapes]

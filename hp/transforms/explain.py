@@ -60,8 +60,14 @@ class Explaining(Guessing):
     def __init__(self) -> None:
         super().__init__(2)
         self.optimizers, self.tracer.stand_ins.notes_frees = DrySteps(self), True
-        self.jitted: dict[int, Graph] = {}  # each call of a jitted function, by the position of its first node
-        self.is_in_jit = False
+        self.jitted: dict[int, Graph] = {}  # each stretch that jit would replay, by the position of its first node
+        self.is_in_jit = self._has_stored_gradients = False
+        self._start: int | None = None  # of the stretch under way
+        self._replayed_nodes: list[range] = []  # the numbers of autograd's nodes that jitted calls have made
+
+    @property
+    def shows_eager_run(self) -> bool:  # type: ignore[override]
+        return self._start is None
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         before, number = self.guessed, super().guess(x)
@@ -72,20 +78,46 @@ class Explaining(Guessing):
     def call_jitted(self, run: Callable[[], Any]) -> Any:
         if self.is_in_jit or self.tracer.open or private.in_functorch():
             return run()
-        self.is_in_jit, start = True, len(self.tracer.nodes)
+        self.end_stretch()
+        self.is_in_jit, self._start, first = True, len(self.tracer.nodes), private.next_sequence_nr()
         try:
             out = run()
+            refreshed(made := list(map(self.tracer.stand_ins.adopt, trees.tensors(out))))
+            self.end_stretch(made)
         finally:
-            self.is_in_jit = False
-        refreshed(made := list(map(self.tracer.stand_ins.adopt, trees.tensors(out))))
-        graph = self.tracer.graph(made, start)
-        if any(x.requires_grad for x in made):  # what is still held is saved for backward
+            self.is_in_jit, self._has_stored_gradients, self._start = False, False, None
+        self._replayed_nodes.append(range(first, private.next_sequence_nr()))
+        return out
+
+    def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
+        """An op is about to run. A jitted step's optimizer is not replayed, and a jitted call's backward is."""
+        number = private.sequence_nr(node) if (node := private.current_node()) else -1
+        self._has_stored_gradients |= self.is_in_jit and number >= private.FIRST and not private.in_functorch()
+        if self.is_in_jit:
+            is_replayed = not self.optimizers.stepping
+        elif number >= private.FIRST:  # it stores a gradient
+            is_replayed = self._start is not None
+        else:
+            is_replayed = any(number in made for made in self._replayed_nodes)
+        if not self.tracer.open and not is_replayed:
+            self.end_stretch()
+        elif not self.tracer.open and self._start is None:
+            self._start = len(self.tracer.nodes)
+        return contextlib.nullcontext()
+
+    def end_stretch(self, made: list[torch.Tensor] | None = None) -> None:
+        """`made` has the results, if a call ends with it."""
+        start, self._start = self._start, None
+        if start is None or start == len(self.tracer.nodes):
+            return
+        graph = self.tracer.graph(made or [], start)
+        # What is still held is saved for backward, or is a gradient.
+        if made is None or any(x.requires_grad for x in made) or self._has_stored_gradients:
             freed = {kernel.args[0] for kernel in _frees(graph)}
-            symbols = (symbol for node in graph.nodes if node.kind is Kind.OP for symbol in node.results)
+            symbols = (s for node in graph.nodes if node.kind in (Kind.OP, Kind.REQUEST) for s in node.results)
             held = [symbol for symbol in symbols if any(var.storage not in freed for var in symbol.shards)]
             graph = Graph(graph.inputs, graph.nodes, [*graph.outputs, *held])
         self.jitted[start] = graph
-        return out
 
     def as_run(self) -> tuple[list[Node], Program]:
         """The nodes and kernels that would run: as traced, but for jitted calls, which go through jit's own passes."""
@@ -168,4 +200,5 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         policy.optimizers.watching(),
     ):
         fn(*args, **kwargs)
+        policy.end_stretch()
     return _explanation(policy)

@@ -8,8 +8,8 @@ from hp.graph.lowering import for_replay
 from hp.graph.program import Program
 
 
-def _function(program: Program, compile: bool) -> Callable[..., Any]:
-    if compile and inductor.accepts(program) and (compiled := inductor.build(program)):
+def _compiled(program: Program) -> Callable[..., Any]:
+    if inductor.accepts(program) and (compiled := inductor.build(program)):
         return compiled
     return codegen.build(for_replay(program))
 
@@ -24,15 +24,17 @@ def graph_obstacle(program: Program) -> str | None:
 
 
 def build(program: Program, compile: bool, results: int) -> Callable[..., Any]:
-    """A function from the input tensors to the output tensors, to be called below autograd.
+    """A function from the input tensors to the output tensors, to be called below autograd. It may empty the list.
 
     results: how many of the outputs the caller gets. The rest are saved for a backward.
     """
-    if not compile or not uses_cuda(program):
-        return _function(program, compile)
+    if not compile:
+        return codegen.build(for_replay(program), empties=True)
+    if not uses_cuda(program):
+        return _compiled(program)
     parts = host.split(program)
     if cuda_graph.obstacle(parts.device):  # the other ranks must hear of it
-        return cuda_graph.CudaGraph(_function(program, True), program, results, can_capture=False)
+        return cuda_graph.CudaGraph(_compiled(program), program, results, can_capture=False)
     first_saved = results - sum(position < results for position in parts.host_results)
-    graph = cuda_graph.CudaGraph(_function(parts.device, True), parts.device, first_saved, can_capture=True)
+    graph = cuda_graph.CudaGraph(_compiled(parts.device), parts.device, first_saved, can_capture=True)
     return host.joined(parts, codegen.build(parts.host), graph)

@@ -63,12 +63,14 @@ class _Writer:
         return f"{self.targets(kernel.out)} = " * bool(kernel.outs) + f"{function}({', '.join(arguments)})"
 
 
-def build(program: Program) -> Callable[..., Any]:
+def build(program: Program, empties: bool = False) -> Callable[..., Any]:
+    """empties: the function empties the list of its inputs, so that each can be freed after its last use."""
     writer = _Writer(program)
     exact = {storage for kernel in program.kernels if not kernel.recycles for storage in kernel.writes} | {
         var.storage for var in program.inputs
     }
-    lines = ["def program(inputs):", f"    {writer.text(program.inputs)} = inputs", "    del inputs"]
+    lines = ["def program(inputs):", f"    {writer.text(program.inputs)} = inputs"]
+    lines.append("    inputs.clear()" if empties else "    del inputs")
     kept = set(program.outputs)
     for kernel, last_used in program.last_uses().items():
         if isinstance(kernel.target, Exchange):

@@ -46,7 +46,7 @@ def _started_early(graph: Graph) -> Graph:
 
 def _can_wait(node: Node) -> bool:
     """What only hands a reduction's result on, or adds it to a gradient, can wait for its first reader."""
-    hands_on = node.kind in (Kind.MOVE, Kind.REQUEST) or (node.kind is Kind.OP and node.op in _ACCUMULATING)
+    hands_on = node.kind in (Kind.MOVE, Kind.REQUEST) or node.resumes or node.op in _ACCUMULATING
     return is_cheap(node) or (hands_on and not is_fixed(node))
 
 

@@ -1,15 +1,13 @@
 """What the passes that reorder and pack collectives share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
 from hp.compat.private import Op
-from hp.graph.graph import Graph, Kind, Move, Node
-from hp.graph.program import Exchange, Kernel
+from hp.graph.graph import Graph, Kind, Node, packed
 from hp.layout.moves import Hop
 from hp.ops.schema import schema_of
-from hp.runtime import buckets
 
 
 def is_a(kind: str, node: Node) -> bool:
@@ -34,25 +32,6 @@ def is_cheap(node: Node) -> bool:
         return node.kind is Kind.MOVE
     is_pointwise = torch.Tag.pointwise in node.op.tags or node.op is torch.ops.aten._to_copy.default
     return is_pointwise or schema_of(node.op).is_view
-
-
-def packed(members: Sequence[Node]) -> Node:
-    """One move that does the work of several."""
-    if len(members) == 1:
-        return members[0]
-    befores, exchanges, afters = zip(*(node.around_exchange() for node in members))
-    entry = buckets.entry_of([node.op.collective for node in members])
-    target = Exchange(tuple(hop for kernel in exchanges for hop in kernel.target.hops), entry)
-    sent, arrived = [group for k in exchanges for group in k.args[0]], [group for k in exchanges for group in k.out]
-    return members[0].replace(
-        op=Move(tuple(hop for node in members for hop in node.op.hops), entry),
-        args=[source for node in members for source in node.args],
-        reads=[source for node in members for source in node.reads],
-        results=[result for node in members for result in node.results],
-        kept=[copy for node in members for copy in node.kept],
-        pinned=any(node.pinned for node in members),
-        kernels=[*sum(befores, []), Kernel(target, (sent,), {}, arrived, members[0].phase), *sum(afters, [])],
-    )
 
 
 class Schedule:

@@ -57,8 +57,10 @@ def scale(x: Any, by: Any, *, op: Op, operands: list[Any], out: Any) -> Factors:
 
 
 @rule("clone _to_copy")
-def clone(*, operands: list[Any], out: Any) -> Factors:
-    return elementwise(operands, out, passes=ANY)
+def clone(x: Layout, *, operands: list[Any], out: Any) -> Factors:
+    """A norm widens a half-precision activation. If that were still pending, its all_reduce would be twice as large."""
+    widens_a_half = x.dtype.itemsize == 2 and out.dtype.itemsize > 2 and x.ndim
+    return elementwise(operands, out, passes=() if widens_a_half else ANY)
 
 
 @rule("copy_ copy")

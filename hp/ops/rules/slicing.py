@@ -52,7 +52,10 @@ def _pieces_of(x: Layout, dim: int, pieces: Sequence[range]) -> Plan:
 
 @rule("slice.Tensor")
 def slice_(x: Layout, dim: int, start: int | None, end: int | None, step: int) -> Plan:
-    return _pieces_of(x, dim, [range(x.shape[dim])[start:end:step]])
+    indices = range(x.shape[dim])[start:end:step]
+    if x.dims[dim].axes:
+        return _pieces_of(x, dim, [indices])
+    return Plan((x,), (x.with_dim(dim, Dim.whole(len(indices))),))
 
 
 @rule("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes")
@@ -102,10 +105,14 @@ def _piece(x: torch.Tensor, bound: Kwargs) -> torch.Tensor:
 
 
 @rule("slice_backward select_backward")
-def piece_backward(grad: Layout, input_sizes: Sequence[int], dim: int, *, bound: Kwargs, like: Layout | None) -> Steps:
+def piece_backward(
+    grad: Layout, input_sizes: Sequence[int], dim: int, *, bound: Kwargs, like: Layout | None
+) -> Plan | Steps:
     layout = _into_zeros(grad, dim, input_sizes[dim], "index" in bound, like)
     if any(kind != "sum" for _, kind in layout.pending):
         layout = layout.reduced
+    if "index" not in bound and not layout.dims[dim].axes and grad is layout.with_dim(dim, Dim.whole(grad.shape[dim])):
+        return Plan((grad,), (layout,), lambda here, shard: here.call(shard, input_sizes=here.shape))
 
     def steps(run: Run, grad: torch.Tensor) -> torch.Tensor:
         zeros = run.local(lambda here, shard: shard.new_zeros(here.shape), layout, grad.new_empty(()))

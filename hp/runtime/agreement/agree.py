@@ -133,6 +133,15 @@ def on_gradient(mesh: Mesh) -> None:
         ledger().at_gradient()
 
 
+def all_are_here(mesh: Mesh, doing: str) -> None:
+    """For a collective that the user's code brings forward. Had one rank alone done so, it would meet another one."""
+    if _applies(mesh) and has_peers(mesh) and not ledger().meets_all(doing):
+        raise ShardingError(
+            f"{user_line()} {doing}, which takes a collective, but not every rank does. "
+            "Do that on every rank, or after backward has returned."
+        )
+
+
 def on_collective(hops: Sequence[Hop], op: Any) -> None:
     """With HP_CHECK=1, compare what each rank is about to start."""
     if _applies(mesh := hops[0].source.mesh) and always():

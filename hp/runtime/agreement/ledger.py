@@ -153,6 +153,14 @@ class Ledger:
             return None
         return lambda: _judge(notes, board.read(topic), board.rank)
 
+    def meets_all(self, subject: str) -> bool:
+        """Whether all ranks do this before the next collective. Only on some visits does it wait to find out."""
+        topic = f"{self.collectives}/{subject}"
+        if self.site(subject).is_due():
+            return self.board.is_complete(self.board.meet(topic, True, job.timeout().total_seconds() / 2))
+        self.board.post(topic, True)
+        return True
+
     # Agreeing on how to run a jitted call
 
     def vote(self, name: str, mine: Vote, needs_all: bool = False) -> Vote | None:

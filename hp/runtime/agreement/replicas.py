@@ -1,6 +1,5 @@
 """A check that a module has had the same writes on every rank, unlike after `if rank == 0: load_state_dict(...)`."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def note_module(module: torch.nn.Module, args: Any = ()) -> None:
     site = (ledger := agree.ledger()).site(subject := f"the state of this {type(module).__name__}")
     if not site.is_due() and not agree.always():
         return
-    tensors = itertools.chain(module.parameters(), module.buffers())
+    tensors = private.own_tensors(module)
     held = [x._value for x in tensors if isinstance(x, ShardedTensor) and not x.is_meta]
     split, whole = ([v for v in held if bool(v.layout.axes) is wanted] for wanted in (True, False))
     writes = lambda values: sum(value.memory.writes for value in values)

@@ -45,7 +45,16 @@ def _copies(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.T
 
 _Started = tuple[Any, Callable[[], list[torch.Tensor]]]  # the library's work, and what then gives each hop's shard
 _backends: dict[Mesh, "Distributed"] = {}
-job.ON_END.append(_backends.clear)
+_in_flight: dict[int, tuple[Any, Any]] = {}  # on NCCL: each collective's group and work, until it is waited for
+job.ON_END += [_backends.clear, _in_flight.clear]
+
+
+def _take_turns(group: Any) -> None:
+    """NCCL can deadlock if collectives of two groups run at once. Waiting only orders the streams."""
+    for key, (other, work) in list(_in_flight.items()):
+        if other is not group and not torch.cuda.is_current_stream_capturing():
+            del _in_flight[key]
+            work.wait()
 
 
 def backend(mesh: Mesh) -> "Distributed":
@@ -195,6 +204,8 @@ class Distributed(Backend):
         hops, hop, mine = tuple(hops), hops[0], [shard for (shard,) in shards]
         # gloo's own gather and reduce_scatter copy so much that an exchange takes under half their time.
         is_native = self.library(mine[0].device) != "gloo" and mine[0].is_cuda
+        if is_native:
+            _take_turns(self.group(hop.axes, mine[0].device))
         if hop.kind == "all_reduce":
             work, finish = self._all_reduce_each(hop, mine, spare)
         elif is_native and len(hops) == 1 and hop.source.dtype in SUMMABLE and _is_tiled(hop):
@@ -206,8 +217,11 @@ class Distributed(Backend):
         else:
             work, finish = self._exchange(hops, mine)
         on_host, works = not mine[0].is_cuda, [work]
+        if is_native:
+            _in_flight[id(works)] = self.group(hop.axes, mine[0].device), work
 
         def wait() -> list[Shards]:
+            _in_flight.pop(id(works), None)
             self.wait(works.pop(), hop, on_host, label)  # with it goes the buffer that was sent
             return [(shard,) for shard in finish()]
 

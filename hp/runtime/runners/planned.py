@@ -46,7 +46,7 @@ class Planned:
         self.lanes, self.makers = lanes_of(plan.in_layouts, plan.out_layouts, plan.skip_empty)
         if call.written and (owners := dict(self.targets[call.written[0]].owners)):  # only the owner writes
             self.lanes = [l if owners.items() <= l.coords.items() else l._replace(idle=True) for l in self.lanes]
-        self.checked = False
+        self.moves, self.checked = self.targets != call.layouts, False
 
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         if self.call.written:
@@ -55,7 +55,7 @@ class Planned:
 
     def fetch(self, operands: list[Value]) -> list[Shards]:
         """Each operand's shards, in the layout that the plan wants."""
-        if self.targets == self.call.layouts and not any(value.memory.link for value in operands):
+        if not self.moves and not any(value.memory.link for value in operands):
             return [value.shards for value in operands]
         pairs = list(zip(operands, self.targets))
         with on_behalf_of(self.call.op, self.call.layouts):
@@ -134,9 +134,13 @@ class Planned:
         return call.returning(args, kwargs, None if all(call.schema.returned) else self.wrapped(made))
 
     def quickest(self, args: Args, kwargs: Kwargs) -> Run:
-        """The quick path, if the plan has one busy lane and no moves. Otherwise itself."""
+        """The quick path, if the plan has one busy lane. Otherwise itself."""
         call, plan, (lane, *others) = self.call, self.plan, self.lanes
-        if others or lane.idle or plan.draws or call.draws or self.targets != call.layouts or not call.positions:
+        if others or lane.idle or plan.draws or call.draws:
+            return self
+        if not call.positions:
+            return self.on_lists()
+        if self.moves and (call.written or call.schema.is_view):
             return self
         finish: quick.Finish | None
         if call.written:
@@ -146,7 +150,18 @@ class Planned:
         if not finish or (plan.kernel and call.has_gaps):
             return self
         kernel = self.own_kernel() if plan.kernel else bindings.quickest(call.op, args, kwargs)
+        if self.moves:
+            return quick.after_moves(call, kernel, finish, self.fetch)
         return quick.quick_path(call, kernel, finish, self)
+
+    def on_lists(self) -> Run:
+        call, operands = self.call, [result.operand for result in self.results]
+        is_foreach = call.schema.name.startswith("_foreach_") and set(call.schema.tensors) <= set(
+            call.schema.positional
+        )
+        if not is_foreach or self.plan.kernel or self.moves or any(map(_shows_strides, operands)):
+            return self
+        return quick.on_lists(call, list(map(wrapping, operands)), self)
 
     def own_kernel(self) -> Callable[..., Any]:
         """The plan's kernel in its one lane, as a function of the op's own arguments."""

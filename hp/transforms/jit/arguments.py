@@ -16,7 +16,9 @@ from hp.transforms.jit.python_state.bytecode import is_users_module, module_of
 _SIMPLE = frozenset([int, bool, str, type(None), torch.Size, torch.dtype])
 USUAL_TENSORS = (ShardedTensor, torch.Tensor, torch.nn.Parameter)
 # The attributes that hp and torch keep on a tensor or its stand-in.
-_NOT_THE_USERS = frozenset("_value _loan _is_param variable is_argument fake_mode fake_device constant".split())
+_NOT_THE_USERS = frozenset(
+    "_value _loan _reduction _is_param variable is_argument fake_mode fake_device constant".split()
+)
 _NOT_THE_USERS |= frozenset(["real_tensor", "pytype", "dispatch_keys"])
 
 

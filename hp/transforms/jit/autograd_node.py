@@ -10,6 +10,8 @@ import torch
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.runtime import aliasing
+from hp.runtime.context import state
+from hp.runtime.gradients import has_pending_grad
 from hp.runtime.reshard import move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, wrap
 from hp.runtime.value import Value
@@ -92,9 +94,13 @@ class Call(torch.autograd.Function):
         mask = tuple(live and grad is not None for live, grad in zip(traced.live, grads))
         if not any(mask):
             return (None,) * (2 + len(ctx.inputs))
-        mask, replay, where = backwards.get(mask, ctx.replayable.guard)
+        # Gradients that no_sync has left pending are reduced together with these, when autograd adds them.
+        syncs = state.sync and not any(has_pending_grad(node) for node, _ in ctx.next_functions)
+        mask, replay, where = backwards.get(mask, syncs, ctx.replayable.guard)
         cotangents = [_cotangent(grad, x) for grad, x, wanted in zip(grads, traced.made, mask) if wanted]
-        found = replay.outputs.build([], replay(saved[: len(backwards.saved)] + shards_of(cotangents)))
+        saved[len(backwards.saved) :] = shards_of(cotangents)
+        private.release_saved(ctx)  # the program frees each after its last use
+        found = replay.outputs.build([], replay(saved))
         return None, None, *(None if k is None else found[k] for k in where)
 
 

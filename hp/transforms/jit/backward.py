@@ -1,6 +1,7 @@
 """The backward programs of a traced call: one for each set of results that get a gradient."""
 
 import functools
+import itertools
 import threading
 from typing import Any, NamedTuple
 
@@ -40,11 +41,12 @@ class Backwards:
         self.sources = [x for x in (*traced.arguments, *captured) if x.requires_grad]
         self.versions = arguments.versions(captured)
         self.saved: list[Var] = []
+        self.syncs = state.sync
         calls = policy.observer.foreign_calls
         try:
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                self.first: Any = self._trace(mask := tuple(traced.live), is_first=True)
-                self.known: dict[Any, Backward | None] = {(mask, arguments.autocasts()): self.first}
+                self.first: Any = self._trace(mask := tuple(traced.live), self.syncs, is_first=True)
+                self.known: dict[Any, Backward | None] = {(mask, self.syncs, arguments.autocasts()): self.first}
         except RuntimeError as error:
             if not private.is_from_reentrant_checkpoint(error):
                 raise
@@ -54,14 +56,16 @@ class Backwards:
         if (write := policy.write()) and (self.runs_python or not traced.write):  # it may be this one's, and not due
             policy.cannot_replay(write.cause, write.line)
 
-    def get(self, mask: Mask, guard: Guard) -> Backward:
+    def get(self, mask: Mask, syncs: bool, guard: Guard) -> Backward:
+        """syncs: whether it reduces the gradients."""
         with self.lock:
             change = self.runs_python and guard.change()
             known = {} if change else self.known
             try:
-                for tried in (mask, tuple(self.traced.live)):  # one from fewer results may need what was not saved
-                    if (key := (tried, arguments.autocasts())) not in known:
-                        known[key] = self._trace(tried)
+                # Another than the first may need what was not saved.
+                for tried in ((mask, syncs), (tuple(self.traced.live), syncs), (tuple(self.traced.live), self.syncs)):
+                    if (key := (*tried, arguments.autocasts())) not in known:
+                        known[key] = self._trace(*tried)
                     if found := known[key]:
                         return found
                 cause = "it needs a tensor that the forward didn't keep"
@@ -72,7 +76,7 @@ class Backwards:
             f"and now {cause}. Call backward outside autocast and before that change, or call the function without jit."
         )
 
-    def _trace(self, mask: Mask, is_first: bool = False) -> Backward | None:
+    def _trace(self, mask: Mask, syncs: bool, is_first: bool = False) -> Backward | None:
         traced, tracer = self.traced, self.traced.policy.tracer
         start, fallbacks = len(tracer.nodes), len(tracer.log.fallbacks)
         outs = [x for x, wanted in zip(traced.made, mask) if wanted]
@@ -82,7 +86,7 @@ class Backwards:
             torch.enable_grad(),
             private.no_cast_cache(),
             tracer.active(),
-            state.set(inside=True),
+            state.set(inside=True, sync=syncs),
         ):
             given = [tracer.stand_ins.blank(layout.reduced if (layout := layout_or_none(x)) else x) for x in outs]
             grads = self._gradients(outs, given)
@@ -90,7 +94,7 @@ class Backwards:
             graph = passes.optimise(tracer.graph(list(grads.values()), start, [*traced.stand_ins(), *given]))
             cotangents = [var for x in given for var in tracer.symbol(x).shards]
         program = lowering.lower(graph, outputs.vars)
-        needs = [var for var in program.unmade() if var not in cotangents]
+        needs = list(itertools.filterfalse(set(cotangents).__contains__, program.unmade()))
         if is_first:
             self.saved = needs
         if not set(needs) <= set(self.saved):

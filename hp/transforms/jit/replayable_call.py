@@ -26,7 +26,6 @@ from hp.transforms.jit.step.replayable_step import ReplayableStep, finished_step
 from hp.transforms.jit.trace import ASKS_IDENTITY, Trace, first_line, trace
 
 
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ReplayableCall:
     """Its inputs are the distinct tensors among the arguments, and then those that the function captured."""

@@ -40,7 +40,7 @@ _NOT_STATE = (private.Op, private.Packet, logging.Logger, logging.Handler, types
 # The function's reads of these are noted one by one, in `step/deferred.py`.
 _NOT_STATE += (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)  # type: ignore[assignment]
 _SHARED_WITH_THREADS = ("threading", "queue", "concurrent")  # the observer judges their use
-_HP_OWN = ("_value", "_loan")  # a sharded tensor's attributes
+_HP_OWN = ("_value", "_loan", "_reduction")  # a sharded tensor's attributes
 _CALLED_FROM_C = ("forward", "backward", "setup_context", "jvp", "vmap")  # the methods of an autograd.Function
 _CACHED_FUNCTION = type(functools.cache(id))
 
@@ -290,7 +290,7 @@ class Watch:
                     self._attributes(kind, name, reach_of(module_of(kind)))
         elif isinstance(item, types.FunctionType):
             self._function(item, name)
-        elif module_of(type(item)).startswith("hp.") and not objects.is_tensor(item):
+        elif module_of(type(item)).startswith("hp.") and not objects.is_tensor(item) and not isinstance(item, dict):
             self._queue.append((objects.attributes_of(item).get("__wrapped__"), name, reach))
         elif hasattr(type(item), "__next__") and reach >= Reach.PACKAGE and not objects.is_for_output(item):
             self.give_up(f"uses the iterator {name!r}, which gives another item each time")

@@ -113,6 +113,13 @@ class Call:
     def __call__(self) -> Any:
         return getattr(self.owner, self.name)(*self.args, **self.kwargs)
 
+    @property
+    def keeps_to_itself(self) -> bool:
+        """Whether only torch's own code runs, which changes no Python state but the optimizer's and the scaler's."""
+        objects = [item for item in (self.owner, *self.args, *self.kwargs.values()) if isinstance(item, tuple(METHODS))]
+        is_torchs = all(type(item).__module__.startswith("torch.") for item in objects)
+        return is_torchs and not any(isinstance(x, LRScheduler) or private.has_step_hooks(x) for x in objects)
+
     def __str__(self) -> str:
         return f"{type(self.owner).__name__}.{self.name}()"
 

@@ -160,7 +160,7 @@ class ReplayableStep:
         returned = call()
         if returned is not None and call.is_used:
             problem = "has returned something"
-        elif change := self.rest_guard.change():
+        elif (kernels_follow or not call.keeps_to_itself) and (change := self.rest_guard.change()):
             problem = f"has changed {change}"
         elif kernels_follow and list(map(id, before)) != list(map(id, self._memory(table))):
             problem = "has replaced a tensor's .data or .grad"
