@@ -1,5 +1,7 @@
 """Timing and memory. Contenders take turns, so that they share the machine's moods, and each must be right."""
 
+import gc
+import itertools
 import statistics
 import time
 import weakref
@@ -63,6 +65,32 @@ def race(title: str, calls: Mapping[str, Call], rounds: int, want: Any = None, r
             f"  {name:20} {median * 1e3:10.3f} ms {median / next(iter(medians.values())):7.2f}x   first call "
             f"{first[name]:6.2f} s"
         )
+
+
+def seconds(call: Callable[..., Any], *args: Any) -> float:
+    began = time.perf_counter()
+    call(*args)
+    return time.perf_counter() - began
+
+
+def peak_of(build: Callable[[], Call]) -> int:
+    """The most bytes of tensors held during the fourth call of what `build` gives, with all that it made.
+
+    torch's allocator reports them, so storages that are resized and collectives' own buffers count too.
+    """
+    gc.collect()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call = build()
+        call(), call(), call(), gc.collect()
+        with torch.profiler.record_function("measured"):
+            call()
+        del call
+        gc.collect()
+    events = profile.profiler.kineto_results.events()
+    (window,) = (event for event in events if event.name() == "measured")
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    held = zip(changes, itertools.accumulate(change for _, change in changes))
+    return max(size for (when, _), size in held if window.start_ns() <= when <= window.end_ns())
 
 
 class Memory(TorchDispatchMode):

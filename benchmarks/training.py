@@ -1,7 +1,10 @@
 """Hugging Face's Llama, unmodified: tensor-parallel beside DTensor, and sharded training beside FSDP2 and DDP."""
 
-import gc
+import collections
+import functools
+import random
 import resource
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +16,9 @@ from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hp
-from benchmarks.harness import Call, Memory, race, say
+from benchmarks.harness import Call, peak_of, race, say, seconds
+
+SIZES = {"deep": (12, 128, 32), "wide": (4, 512, 128)}  # layers, width, sequence; two rows a rank
 
 
 def llama(width: int, layers: int) -> Any:
@@ -64,60 +69,96 @@ def tensor_parallel(rounds: int) -> None:
     )
 
 
-def trainer(model: Any, ids: torch.Tensor, average: bool = False) -> Call:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+def stepper(model: Any, forward: Any = None) -> Callable[[torch.Tensor], torch.Tensor]:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True)
 
-    def step() -> torch.Tensor:
-        (loss := model(input_ids=ids, labels=ids).loss).backward()
+    def step(ids: torch.Tensor) -> torch.Tensor:
+        (loss := (forward or model)(input_ids=ids, labels=ids).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if average:
-            dist.all_reduce(loss := loss.detach() / dist.get_world_size())
         return loss.detach()
 
     return step
 
 
-def sharded(model: Any, ids: torch.Tensor, stage: Callable[..., Any] = lambda model: model) -> Call:
+def fully_sharded(model: Any) -> tuple[Any, hp.Mesh]:
     mesh = hp.Mesh((dist.get_world_size(),), ("dp",))
-    hp.distribute_module(model, mesh, hp.fsdp(model, "dp"))
-    return trainer(stage(model), hp.distribute(ids, mesh, hp.P("dp")))
+    return hp.distribute_module(model, mesh, hp.fsdp(model, "dp")), mesh
 
 
-def data_parallel(rounds: int) -> None:
-    ranks = dist.get_world_size()
-    ids, build = tokens(ranks, 8), lambda: llama(384, 6)  # a short batch, so that activations hardly count
-    mine = ids.chunk(ranks)[dist.get_rank()]
+def trainers(size: str) -> dict[str, Callable[[], Call]]:
+    """By name, a function that builds a model and gives its step."""
+    layers, width, length = SIZES[size]
+    ranks, ids = dist.get_world_size(), tokens(2 * dist.get_world_size(), length)
 
-    def fsdp2() -> Any:
-        model = build()
+    def on_own_rows(model: Any) -> Call:
+        step, rows = stepper(model), ids.chunk(ranks)[dist.get_rank()]
+
+        def call() -> torch.Tensor:
+            dist.all_reduce(loss := step(rows) / ranks)
+            return loss
+
+        return call
+
+    def fsdp2() -> Call:
+        model, mesh = llama(width, layers), init_device_mesh("cpu", (ranks,))
         for part in (*model.model.layers, model):
-            fully_shard(part, mesh=init_device_mesh("cpu", (ranks,)))
-        return model
+            fully_shard(part, mesh=mesh)
+        return on_own_rows(model)
 
-    peaks = {}
-    for name, make in {"one device": lambda: trainer(build(), ids), "hp": lambda: sharded(build(), ids)}.items():
-        with Memory() as memory:
-            step = make()
-            gc.collect()
-            memory.peak = memory.now
-            step(), step()
-        peaks[name] = memory.peak
-    calls = {
-        "FSDP2": trainer(fsdp2(), mine, average=True),
-        "DDP": trainer(torch.nn.parallel.DistributedDataParallel(build()), mine, average=True),
-        "hp eager": sharded(build(), ids),
-        "hp jit": sharded(build(), ids, hp.jit),
+    def ours(make: Callable[[Any], Any]) -> Call:
+        model, mesh = fully_sharded(llama(width, layers))
+        return functools.partial(make(model), hp.distribute(ids, mesh, hp.P("dp")))
+
+    return {
+        "FSDP2": fsdp2,
+        "DDP": lambda: on_own_rows(torch.nn.parallel.DistributedDataParallel(llama(width, layers))),
+        "hp eager": lambda: ours(stepper),
+        "hp jit, the module": lambda: ours(lambda model: stepper(model, hp.jit(model))),
+        "hp jit, the step": lambda: ours(lambda model: hp.jit(stepper(model))),
+        "one device": lambda: functools.partial(stepper(llama(width, layers)), ids),
     }
-    race(f"Llama with AdamW, data-parallel, {ranks} ranks", calls, rounds, trainer(build(), ids)())
-    say(f"  a rank's peak memory / one device's: {peaks['hp'] / peaks['one device']:.3f} ({peaks['hp'] / 1e6:.0f} MB)")
+
+
+def data_parallel(size: str, rounds: int) -> None:
+    builders = trainers(size)
+    want = builders.pop("one device")()()
+    title = f"Llama with AdamW, {size}, data-parallel on {dist.get_world_size()} ranks"
+    race(title, {name: build() for name, build in builders.items()}, rounds, want)
+
+
+def peak_memory(size: str) -> None:
+    peaks = {name: peak_of(build) for name, build in trainers(size).items()}
+    say(f"\nA rank's peak memory in a step, {size}, on {dist.get_world_size()} ranks")
+    for name, peak in peaks.items():
+        say(f"  {name:20} {peak / 1e6:10.1f} MB {peak / peaks['FSDP2']:7.2f}x")
+
+
+def new_shapes() -> None:
+    """What it costs to meet a sequence length for the first time, eagerly and under jit."""
+    layers, width, length = SIZES["deep"]
+    model, mesh = fully_sharded(llama(width, layers))
+    step, jitted, times = stepper(model), hp.jit(model), collections.defaultdict(list)
+    for longer in range(length, length + 7):
+        ids = hp.distribute(tokens(2 * mesh.size, longer), mesh, hp.P("dp"))
+        for name in ("new", "repeated"):
+            times[name].append(seconds(step, ids))
+    for longer in range(length, length + 4):
+        ids = hp.distribute(tokens(2 * mesh.size, longer), mesh, hp.P("dp"))
+        times["trace"].append(seconds(lambda ids: jitted(input_ids=ids, labels=ids).loss.backward(), ids))
+    new, repeated, trace = (statistics.median(times[name][1:]) for name in times)
+    say(f"\nAn eager step at a new length / at a repeated one: {new / repeated:.2f} ({repeated * 1e3:.0f} ms)")
+    say(f"Tracing forward and backward, for each layer: {trace / layers:.3f} s")
 
 
 def long_run(steps: int) -> None:
-    step, marks = sharded(llama(32, 1), tokens(dist.get_world_size(), 8)), {}
-    for index in range(1, steps + 1):
-        step()
-        if index in (steps // 10, steps):
+    """Each step has a sequence length and a number of rows that no earlier one had."""
+    (model, mesh), marks = fully_sharded(llama(32, 1)), {}
+    step, shapes = stepper(model), [(rows, length) for rows in range(2, 42) for length in range(2, 102)]
+    for index, shape in enumerate(random.Random(0).sample(shapes, steps), 1):
+        step(hp.distribute(tokens(*shape), mesh, hp.P("dp")))
+        if index in (steps // 3, 2 * steps // 3, steps):
             marks[index] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     say(
         "\nPeak resident memory of a rank: "

@@ -13,7 +13,7 @@ from hp.checkpoint.stored import Span, StoredTensor, Unpickled, Unreadable
 from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, boxes
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.runtime import aliasing
 from hp.runtime.tensor import layout_or_none, wrap
 from hp.runtime.value import blank

@@ -38,6 +38,8 @@ set_data = _C.TensorBase.data.__set__
 tolist = _C.TensorBase.tolist
 get_data = _C.TensorBase.data.__get__
 set_conj, set_neg = _C._set_conj, _C._set_neg
+_META = torch.device("meta")
+no_python_dispatch = _C._DisableTorchDispatch
 no_torch_function_at_all = _C.DisableTorchFunction
 no_torch_function = _C.DisableTorchFunctionSubclass
 next_sequence_nr = _C._autograd._get_sequence_nr
@@ -74,6 +76,58 @@ else:
     drop_from_thread_state = lambda key: vars(_entries).pop(key, None)
 
 
+def fake_mode(**options: Any) -> FakeTensorMode:
+    """Without torch's cache of results, which is global and grows with each new shape."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, **options)
+    mode.cache_enabled = False
+    return mode
+
+
+def fake(
+    mode: FakeTensorMode,
+    shape: Any,
+    stride: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    base: Any = None,
+    offset: int = 0,
+) -> torch.Tensor:
+    """A fake tensor, in new memory or that of `base`. Asking the mode for one takes many times as long."""
+    with no_python_dispatch(), no_torch_function_at_all():
+        if base is None:
+            meta = torch.empty_strided(shape, stride, dtype=dtype, device=_META)
+        else:
+            meta = torch.empty(0, dtype=dtype, device=_META).set_(base.untyped_storage(), offset, shape, stride)
+        fields = vars(mode).setdefault("_hp_fields", {})  # by device: the attributes that the constructor gives
+        if device not in fields:
+            fields[device] = dict(vars(FakeTensor(mode, meta, device)))
+        new = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device)
+        _C._set_warn_deprecated_on_mutable_data_ptr(new)
+    vars(new).update(fields[device])
+    return new
+
+
+class QuickMode(TorchDispatchMode):
+    """A mode that torch.compile leaves alone, without the wrapper that torch would put around each of its calls."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        if "__torch_dispatch__" not in vars(cls):
+            return False
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+        return False
+
+    def again(self, run: Callable[..., Any], *args: Any) -> Any:
+        """From inside `__torch_dispatch__`: call `run`, and see its ops too."""
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            return run(*args)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+
 def canonical(op: Op) -> Op:
     """A custom op that is defined again, as in a notebook, gets a second object when the old definition is freed."""
     definition = torch._library.custom_ops.OPDEFS.get(op._name)
@@ -100,8 +154,17 @@ def has_cpu_kernel(op: Op) -> bool:
     return has_kernel(op) and _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
 
 
+@functools.lru_cache(maxsize=8192)
+def _is_composite_aten(op: Op) -> bool:
+    return _is_composite(op)
+
+
 def is_composite(op: Op) -> bool:
     """Whether torch itself defines the op by other ops. Such ops reach dispatch only where autograd is off."""
+    return _is_composite_aten(op) if op.namespace == "aten" else _is_composite(op)  # a user's may gain kernels
+
+
+def _is_composite(op: Op) -> bool:
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
     return (
         has_kernel(op) and has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd")
@@ -286,9 +349,15 @@ def bindings(name: str) -> list[Any]:
 
 
 def inductor(
-    graph: torch.fx.GraphModule, examples: list[torch.Tensor], last_pass: Callable[[torch.fx.Graph], None]
+    graph: torch.fx.GraphModule,
+    examples: list[torch.Tensor],
+    last_pass: Callable[[torch.fx.Graph], None],
+    keeps_order: bool,
 ) -> Callable[..., Any]:
-    """`last_pass` may change the graph after Inductor's own passes, just before it turns ops into writes in place."""
+    """`last_pass` may change the graph after Inductor's own passes, just before it turns ops into writes in place.
+
+    keeps_order: Inductor doesn't move an op to just before its reader, which would undo the overlap of collectives.
+    """
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
@@ -299,6 +368,8 @@ def inductor(
             return get_hash_for_files((__file__, last_pass.__code__.co_filename))
 
     config = {"fallback_random": True, "post_grad_custom_post_pass": LastPass()}
+    if keeps_order:
+        config |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     return compile_fx(graph, examples, config_patches=config)  # type: ignore[return-value]
 
 

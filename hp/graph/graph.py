@@ -6,16 +6,17 @@ must never decide anything by them. Nor by what plain ops do to an exposed buffe
 
 import dataclasses
 import enum
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from hp.graph.program import Exchange, Kernel, Var, mapped
+from hp.graph.program import Exchange, Kernel, Var, changed, mapped
 from hp.layout import Layout
 from hp.layout.moves import Hop
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import results
 from hp.runtime import buckets
 from hp.runtime.record import Collective
@@ -82,7 +83,7 @@ class Node:
     layer_size: int = 0  # the elements of one layer's shards, where the model has told the tracer
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Symbol]:
         return [item for item in results([self.args, *self.kwargs.values()]) if isinstance(item, Symbol)]
 
@@ -101,7 +102,7 @@ class Node:
         return self.kernels[:k], self.kernels[k], self.kernels[k + 1 :]
 
     def replace(self, **changes: Any) -> "Node":
-        return dataclasses.replace(self, **changes)
+        return changed(self, changes, ("operands",) if "args" in changes or "kwargs" in changes else ())
 
 
 def packed(members: Sequence[Node]) -> Node:

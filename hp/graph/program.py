@@ -1,8 +1,9 @@
 """A program: the kernels and collectives that this process runs, in order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,12 +12,15 @@ from hp.ops.schema import results
 from hp.runtime.backends.distributed import buffer_bytes
 from hp.runtime.record import Collective
 
+T = TypeVar("T")
+
 
 @dataclasses.dataclass(eq=False)
 class Storage:
     nbytes: int
     external: bool = False  # the caller's memory
     ranks: dict[str, int] = dataclasses.field(default_factory=dict)  # the coordinates of those that hold it
+    place: Any = None  # for a weight that lies beside others: the id of their block, and its first row there
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -31,7 +35,7 @@ class Var:
     offset: int = 0
     signed: bool = False  # a lazy conj() or neg view
 
-    @property
+    @functools.cached_property
     def form(self) -> tuple[Any, ...]:
         """Equal for two tensors that read their memory alike."""
         return (
@@ -51,7 +55,7 @@ class Var:
 
     def apart(self, **changes: Any) -> "Var":
         """Another variable like it, in memory of its own."""
-        storage = dataclasses.replace(self.storage, external=False)
+        storage = dataclasses.replace(self.storage, external=False, place=None)
         return dataclasses.replace(self, storage=storage, offset=0, **changes)
 
     def blank(self) -> torch.Tensor:
@@ -89,11 +93,11 @@ class Kernel:
     pinned: bool = False  # it has an effect besides its results and writes
     recycles: bool = False  # it writes only to save memory: no alias waits to see that
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Var]:
-        return variables([self.args, *self.kwargs.values()])
+        return variables([self.args, *self.kwargs.values()] if self.kwargs else self.args)
 
-    @property
+    @functools.cached_property
     def outs(self) -> list[Var]:
         return variables(self.out)
 
@@ -109,11 +113,13 @@ class Kernel:
 
     def reading(self, others: Mapping[Var, Var]) -> "Kernel":
         """The same, with other variables in the place of some that it reads."""
+        if others.keys().isdisjoint(self.reads):
+            return self
         args, kwargs = mapped(lambda var: others.get(var, var), (self.args, self.kwargs))
         return self.replace(args=args, kwargs=kwargs)
 
     def replace(self, **changes: Any) -> "Kernel":
-        return dataclasses.replace(self, **changes)
+        return changed(self, changes, ("reads", "outs"))
 
 
 @dataclasses.dataclass
@@ -147,7 +153,7 @@ class Program:
 
 
 def variables(item: Any) -> list[Var]:
-    return [leaf for leaf in results(item) if isinstance(leaf, Var)]
+    return [item] if type(item) is Var else [leaf for leaf in results(item) if type(leaf) is Var]
 
 
 def mapped(fn: Callable[[Any], Any], item: Any, kind: Any = Var) -> Any:
@@ -156,7 +162,16 @@ def mapped(fn: Callable[[Any], Any], item: Any, kind: Any = Var) -> Any:
         return fn(item)
     if isinstance(item, dict):
         return {key: mapped(fn, inner, kind) for key, inner in item.items()}
-    if isinstance(item, list | tuple):
-        items = [mapped(fn, inner, kind) for inner in item]
+    if isinstance(item, (list, tuple)):
+        items = [inner if type(inner) is int else mapped(fn, inner, kind) for inner in item]
         return items if isinstance(item, list) else tuple(items)
     return item
+
+
+def changed(value: T, changes: dict[str, Any], stale: tuple[str, ...]) -> T:
+    """As `dataclasses.replace`, in which a trace would spend a tenth of its time. `stale` has its cached properties."""
+    new = object.__new__(type(value))
+    (fields := vars(new)).update(vars(value), **changes)
+    for name in stale:
+        fields.pop(name, None)
+    return new

@@ -9,15 +9,18 @@ import torch
 
 from hp.compat import private
 from hp.errors import ShardingError, user_line
-from hp.graph.program import Kernel, Storage, Var, free, mapped
+from hp.graph import outcomes
+from hp.graph.program import Kernel, Storage, Var, free, mapped, variables
 from hp.layout import Layout
-from hp.ops.meta import STATIC_MENDS, Operand
-from hp.ops.schema import results, schema_of
+from hp.layout.mesh import as_reported
+from hp.ops.meta import STATIC_MENDS
+from hp.ops.operand import Operand, dense_strides
+from hp.ops.schema import schema_of
 from hp.runtime import loans
 from hp.runtime.rng.generators import undrawn
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.tracing import Policy
-from hp.runtime.value import Memory, Value, View, blank, count_write
+from hp.runtime.value import Memory, Value, View, count_write, shard_forms
 
 aten = torch.ops.aten
 
@@ -27,7 +30,7 @@ class StandIns:
 
     def __init__(self, policy: Policy, emit: Callable[[Kernel], None]) -> None:
         self.policy, self.emit = policy, emit
-        self.fakes = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self.fakes = private.fake_mode()
         self.captured: dict[int, tuple[torch.Tensor, Any]] = {}  # by id: the real tensor, and its Value or fake
         self.versions: dict[int, int] = {}  # by id: the version that a captured tensor came with
         self.grads: list[tuple[torch.Tensor, Any]] = []  # captured leaves, and the gradients that they came with
@@ -49,23 +52,20 @@ class StandIns:
             for x, _ in self.captured.values():
                 loans.give_back(x, self)
 
-    @contextlib.contextmanager
-    def _unrecorded(self) -> Iterator[None]:
-        with private.no_modes(), private.below_autograd(), self.fakes:
-            yield
-
     def fake(self, real: torch.Tensor) -> torch.Tensor:
         """A stand-in for a plain tensor. Stand-ins share memory where the real ones do."""
         with private.no_modes(), private.below_autograd():
             storage, key = real.untyped_storage(), (private.storage_id(real), real.dtype)
             size, device = storage.nbytes() // real.dtype.itemsize, self.policy.device_for(real.device)
-            with self.fakes:
-                if key not in self._bases:
-                    self._bases[key] = torch.empty(size, dtype=real.dtype, device=device), storage
-                fake = self._bases[key][0].as_strided(real.shape, real.stride(), real.storage_offset())
+            if key not in self._bases:
+                self._bases[key] = private.fake(self.fakes, (size,), (1,), real.dtype, as_reported(device)), storage
+            base, offset = self._bases[key][0], int(real.storage_offset())
+            fake = private.fake(self.fakes, real.shape, real.stride(), real.dtype, as_reported(device), base, offset)
         if real.is_conj() or real.is_neg():
             self.policy.inexact("uses a lazy conjugate or negation from outside")
-        self.declare(fake, external=True)
+        home = self.declare(fake, external=True).storage
+        if (place := getattr(storage, "place", None)) and real.shape[1:] == place.block.shape[1:]:
+            home.place = id(place.block), place.row
         return fake
 
     def _value_for(self, real: Value) -> Value:
@@ -85,21 +85,22 @@ class StandIns:
 
     def blank(self, like: Layout | torch.Tensor) -> torch.Tensor:
         """An input that has nothing but a layout, or the shape of a plain tensor."""
-        with self._unrecorded():
-            value = blank(Operand(like), torch.empty(0, device=like.mesh.device)) if isinstance(like, Layout) else None
-            shards = value.shards if value else (torch.empty(like.shape, dtype=like.dtype, device=like.device),)  # type: ignore[union-attr]
-        for shard in shards:
-            self.declare(shard, external=True)
-        return wrap(value) if value else shards[0]
+        if isinstance(like, Layout):
+            value = Value(operand := Operand(like), self.arrivals(like, operand.device))
+        else:
+            with private.no_torch_function_at_all():
+                shard = private.fake(self.fakes, like.shape, dense_strides(like.shape), like.dtype, like.device)
+        for x in value.shards if isinstance(like, Layout) else [shard]:
+            self.declare(x, external=True)
+        return wrap(value) if isinstance(like, Layout) else shard
 
     def arrivals(self, layout: Layout, device: torch.device) -> tuple[torch.Tensor, ...]:
-        """What a collective gives. Anything made from one of its operands would be taken for a constant if that is."""
-        with self._unrecorded():
-            return blank(Operand(layout), torch.empty(0, device=device)).shards
+        """New shards, as a collective gives. Anything made from an operand would be taken for a constant if that is."""
+        return tuple(private.fake(self.fakes, *form, layout.dtype, device) for form in shard_forms(Operand(layout)))
 
     def owns(self, x: torch.Tensor) -> bool:
-        inner = x._value.shards[0] if isinstance(x, ShardedTensor) else x
-        return isinstance(inner, private.FakeTensor) and inner.fake_mode is self.fakes
+        inner: Any = x._value.shards[0] if type(x) is ShardedTensor else x
+        return type(inner) is private.FakeTensor and inner.fake_mode is self.fakes
 
     def is_input(self, x: torch.Tensor) -> bool:
         return id(x) in self.captured or not self.owns(x) or vars(x).get("is_argument", False)
@@ -128,20 +129,20 @@ class StandIns:
         for table in (self.grads, self._bases, self._memories):
             table.clear()
 
-    def declare(self, fake: torch.Tensor, external: bool = False) -> Var:
+    def declare(self, fake: Any, external: bool = False) -> Var:
         if fake.layout != torch.strided:
             raise ShardingError(
                 f"{user_line()} makes a sparse tensor or gradient, which {self.policy.name} can't trace. "
                 "Use a dense one, as with nn.Embedding's sparse=False."
             )
-        with private.no_modes(), private.below_autograd():
+        with private.no_python_dispatch(), private.no_torch_function_at_all():
             memory: Any = fake.untyped_storage()
             if not hasattr(memory, "record"):
                 memory.record = Storage(memory.nbytes(), external)
                 if self.notes_frees and not external:
                     weakref.finalize(memory, self.emit, Kernel(free, (memory.record,)))
             place = memory.record, int(fake.storage_offset()), fake.is_conj() or fake.is_neg()
-            var = vars(fake)["variable"] = Var(tuple(fake.shape), fake.stride(), fake.dtype, fake.device, *place)
+            var = vars(fake)["variable"] = Var(tuple(fake.shape), fake.stride(), fake.dtype, fake.fake_device, *place)
         if external:
             self.external.append(var)
         return var
@@ -160,13 +161,27 @@ class StandIns:
     def run(self, op: Any, args: Any, kwargs: Any, written: list[torch.Tensor], draws: bool) -> Any:
         """Run an op on plain tensors, and record it as a kernel."""
         schema, mine = schema_of(op), list(map(self.adopt, written))
-        args, kwargs = mapped(self.adopt, (args, kwargs), torch.Tensor)
-        var_args, var_kwargs = mapped(self.var, (tuple(args), kwargs), torch.Tensor)
+        own, operands = dict(zip(map(id, mine), written)), list[Any]()
+
+        def adopted(x: torch.Tensor) -> Var:
+            operands.append(self.adopt(x))
+            return vars(operands[-1])["variable"]
+
+        var_args, var_kwargs = mapped(adopted, tuple(args), torch.Tensor), mapped(adopted, kwargs, torch.Tensor)
+        is_usual = op.namespace == "aten" and not (draws or schema.outs or schema.reshapes_self)
+        key = is_usual and all(x.constant is None for x in operands) and outcomes.key_of(op, var_args, var_kwargs)
         try:
-            with self.fakes, undrawn() if draws else contextlib.nullcontext():  # without a fake kernel, torch runs it
-                out = op(*args, **kwargs)
-                if op in STATIC_MENDS:
-                    out = STATIC_MENDS[op](out, schema.bind(args, kwargs))
+            if known := key and outcomes.recall(key, operands, self.fakes):
+                (out,) = known
+            else:
+                args, kwargs = mapped(self.adopt, (args, kwargs), torch.Tensor)
+                with (
+                    self.fakes,
+                    undrawn() if draws else contextlib.nullcontext(),
+                ):  # without a fake kernel, torch runs it
+                    out = op(*args, **kwargs)
+                    if op in STATIC_MENDS:
+                        out = STATIC_MENDS[op](out, schema.bind(args, kwargs))
         except private.NEEDS_DATA:
             return self.policy.without_data(op, args)
         except private.NO_META as error:
@@ -175,19 +190,22 @@ class StandIns:
                 f"or call it outside {self.policy.name}."
             ) from None
         if op in (aten.detach.default, aten.alias.default):
-            vars(out).update(variable=var_args[0], _symbol=vars(args[0]).get("_symbol"))
+            vars(out).update(variable=var_args[0], _symbol=vars(operands[0]).get("_symbol"))
         elif schema.reshapes_self and schema.functional and schema.name not in ("resize_", "resize_as_", "set_"):
             self.emit(Kernel(schema.functional, var_args, var_kwargs, self.declare(out)))
-        elif schema.reshapes_self or any(self.var(x).shape != x.shape for x in mine):
+        elif schema.reshapes_self or (mine and any(self.var(x).shape != x.shape for x in mine)):
+            key = None
             self.policy.inexact("resizes a plain tensor")  # a variable keeps its shape and its memory
             for x in mine:
                 self.declare(x)
         elif torch.Tag.data_dependent_output not in op.tags:  # otherwise it has read a constant
-            made = mapped(lambda x: None if any(x is m for m in mine) else self.declare(x), out, torch.Tensor)
-            silent = not mine and not any(isinstance(x, torch.Tensor) for x in results(out))
-            storages = tuple(self.var(x).storage for x in mine)
+            made = mapped(lambda x: None if id(x) in own else self.declare(x), out, torch.Tensor)
+            silent, storages = not mine and not variables(made), tuple([self.var(x).storage for x in mine])
             self.emit(Kernel(op, var_args, var_kwargs, made, writes=storages, pinned=draws or silent))
+        if key and not known and torch.Tag.data_dependent_output not in op.tags:
+            outcomes.remember(key, out, operands)
+        if not mine:
+            return out
         for x in mine:
             count_write(x)
-        own = dict(zip(map(id, mine), written))
         return mapped(lambda x: own.get(id(x), x), out, torch.Tensor)

@@ -23,10 +23,10 @@ class Symbols:
 
     def resolved(self, item: Any) -> Value | torch.Tensor:
         """A sharded value, or the stand-in for a plain tensor."""
-        if isinstance(item, Value) and not isinstance(item, Plain):
+        if type(item) is not Plain and isinstance(item, Value):
             return item
-        x = self.stand_ins.adopt(item.shards[0] if isinstance(item, Plain) else item)
-        return self.resolved(x._value) if isinstance(x, ShardedTensor) else x
+        x: Any = self.stand_ins.adopt(item.shards[0] if type(item) is Plain else item)
+        return self.resolved(x._value) if type(x) is ShardedTensor else x
 
     def find(self, item: Any) -> Symbol | None:
         item = self.resolved(item)
@@ -56,7 +56,7 @@ class Symbols:
             # The user may get hold of a shard, as by `hp.local_shards`, and run plain ops on it.
             _name(self.stand_ins.adopt(shard), self.find(shard) or symbol)
             self._buffers.setdefault(var.storage, own)
-            if var.fills_storage and not var.storage.ranks:
+            if not var.storage.ranks and var.fills_storage:
                 var.storage.ranks = {axis: coords[axis] for axis in layout.axes}
         self._of_value[item] = symbol
         return symbol

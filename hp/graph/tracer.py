@@ -1,6 +1,7 @@
 """The one tracer. It runs dispatch on tensors without data, records what happens as a graph, and does nothing else."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from hp.graph.symbols import Symbols
 from hp.layout import Mesh
 from hp.layout.mesh import as_reported
 from hp.layout.moves import Hop
-from hp.ops.schema import results, schema_of
+from hp.ops.schema import Schema, results, schema_of
 from hp.runtime.context import state
 from hp.runtime.dispatch import dispatch
 from hp.runtime.record import Collective, Log
@@ -23,6 +24,21 @@ from hp.runtime.shards import Shards
 from hp.runtime.tensor import ShardedTensor
 from hp.runtime.tracing import Policy
 from hp.runtime.value import Value
+
+_ITEMS = (torch.Tensor, Value)  # what has a symbol
+_LIFT = torch.ops.aten.lift_fresh.default
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes many objects and frees few, so Python's collector would walk the whole heap again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Meeting(NamedTuple):
@@ -34,7 +50,7 @@ class Meeting(NamedTuple):
     line: str
 
 
-class Tracer(private.TorchDispatchMode):
+class Tracer(private.QuickMode):
     """While one of the user's ops runs, its node is *open*, and takes the kernels of all the ops inside it."""
 
     def __init__(self, policy: Policy) -> None:
@@ -91,40 +107,46 @@ class Tracer(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs or {})
-        with contextlib.nullcontext() if self.open else self.policy.outside_users_code():
-            if kwargs and kwargs.get("device"):
-                kwargs = kwargs | {"device": as_reported(self.policy.device_for(kwargs["device"]))}
-            self.policy.check(op, args, kwargs or {})
+        if self.open:
+            return self._op(op, types, args, kwargs or {})
+        with self.policy.outside_users_code():
             return self._op(op, types, args, kwargs or {})
 
     def _op(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        schema, stand_ins = schema_of(op), self.stand_ins
-        slots = schema.operands(bound := schema.bind(args, kwargs))
-        written, draws = [slots[i] for i in schema.writes(bound)], schema.draws(bound)
-        is_sharded = any(isinstance(x, ShardedTensor) for x in slots)
-        self.has_drawn |= draws
-        if bound.get("generator") is not None:  # no telling whether the function made or seeded it
-            self.policy.inexact("draws from a generator of its own")
-        if schema.reshapes_self and any(map(stand_ins.is_input, written)):
-            raise ShardingError(
-                f"{user_line()} changes an input's shape in place, which {self.policy.name} can't repeat. "
-                "Use the op that returns a view."
-            )
-        if op is torch.ops.aten.lift_fresh.default and not is_sharded and not stand_ins.owns(args[0]):
+        if kwargs.get("device"):
+            kwargs = kwargs | {"device": as_reported(self.policy.device_for(kwargs["device"]))}
+        self.policy.check(op, args, kwargs)
+        schema, stand_ins, is_sharded = schema_of(op), self.stand_ins, ShardedTensor in types
+        written, draws = list[Any](), False
+        if not schema.only_computes:
+            slots = schema.operands(bound := schema.bind(args, kwargs))
+            written, draws = [slots[i] for i in schema.writes(bound)], schema.draws(bound)
+            self._check_effects(schema, bound, written)
+            self.has_drawn |= draws
+        if op is _LIFT and not is_sharded and not stand_ins.owns(args[0]):
             return self._record(Kind.OP, "constant", (), {}, lambda: stand_ins.constant(args[0]))
 
         def run() -> Any:
             if is_sharded:
-                with self:
-                    return dispatch(ShardedTensor, op, types, args, kwargs)
+                return self.again(dispatch, ShardedTensor, op, types, args, kwargs)
             if private.is_composite(op):
-                with self:
-                    return private.run_composite(op, *args, **kwargs)
+                return self.again(lambda: private.run_composite(op, *args, **kwargs))
             if schema.writes_lists and not state.op:
                 schema.count_versions(args, kwargs)
             return stand_ins.run(op, args, kwargs, written, draws)
 
+        if self.open and not is_sharded and not draws:  # a kernel, as most are
+            return run()
         return self._record(Kind.OP, op, args, kwargs, run, written, pinned=draws)
+
+    def _check_effects(self, schema: Schema, bound: dict[str, Any], written: list[Any]) -> None:
+        if bound.get("generator") is not None:  # no telling whether the function made or seeded it
+            self.policy.inexact("draws from a generator of its own")
+        if schema.reshapes_self and any(map(self.stand_ins.is_input, written)):
+            raise ShardingError(
+                f"{user_line()} changes an input's shape in place, which {self.policy.name} can't repeat. "
+                "Use the op that returns a view."
+            )
 
     def request(self, name: str, x: Any, run: Callable[[], Any], pinned: bool = False, aliases: bool = False) -> Any:
         """Run a function of hp's on `x`. aliases: its result may have the very shards of `x`."""
@@ -160,7 +182,7 @@ class Tracer(private.TorchDispatchMode):
         finally:
             self.open, self._has_begun = op, False
 
-    def _start(self, kind: Kind, op: Any, args: Any, kwargs: Any) -> Node:
+    def _start(self, kind: Kind, op: Any, args: Any, kwargs: Any, pinned: bool = False) -> Node:
         line, running = user_line(), private.current_node()
         self._phase += (running is not None) != self._phase % 2
         if running is None:
@@ -168,7 +190,15 @@ class Tracer(private.TorchDispatchMode):
         else:
             line = self._lines.get(private.sequence_nr(running), line)
         node = Node(
-            kind, op, args, kwargs, number=self._number, phase=self._phase, line=line, layer_size=self.layer_size
+            kind,
+            op,
+            args,
+            kwargs,
+            pinned=pinned,
+            number=self._number,
+            phase=self._phase,
+            line=line,
+            layer_size=self.layer_size,
         )
         node.reads.extend(node.operands)
         return node
@@ -192,9 +222,10 @@ class Tracer(private.TorchDispatchMode):
             if pinned or (is_sharded and not written and out is None):
                 self.open = self.open.replace(pinned=True)
             return out
-        args, kwargs = mapped(self.symbol, (tuple(args), kwargs), torch.Tensor | Value)
-        node = self._start(kind, op, args, kwargs).replace(pinned=pinned)
-        node.writes.extend(buffer for x in written for buffer in self.symbol(x).buffers)
+        args, kwargs = mapped(self.symbol, tuple(args), _ITEMS), kwargs and mapped(self.symbol, kwargs, _ITEMS)
+        node = self._start(kind, op, args, kwargs, pinned)
+        for x in written:
+            node.writes.extend(self.symbol(x).buffers)
         self.open, self._has_begun, count, out = node, False, len(self.nodes), None
         try:
             out = run()
@@ -210,7 +241,7 @@ class Tracer(private.TorchDispatchMode):
         reads_only_shape = isinstance(node.op, private.Op) and schema_of(node.op).reads_only_shape
         if reads_only_shape and is_whole and not node.writes and not node.pinned:  # a draw copies its operand
             del node.reads[0]
-        gives_a_number = any(not isinstance(x, torch.Tensor | None) for x in results(out))
+        gives_a_number = any(not (x is None or isinstance(x, torch.Tensor)) for x in results(out))
         pinned = node.pinned or gives_a_number or not (made or node.writes)
         is_sharded |= any(isinstance(x, ShardedTensor) for x in made)
         self.nodes.append(node.replace(results=symbols, pinned=pinned, sharded=is_sharded))

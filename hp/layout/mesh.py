@@ -138,9 +138,13 @@ class Mesh(Frozen):
         """An `{axis: index}` for each rank that this process drives. An abstract mesh drives its first."""
         if self.backend == "simulated":
             return tuple(self.coords(self.axis_names))
+        return (dict(self._own_coords),)
+
+    @functools.cached_property
+    def _own_coords(self) -> dict[str, int]:
         position = self.ranks.index(self._rank) if self.backend == "distributed" else 0
         strides = (math.prod(self.shape[i + 1 :]) for i in range(len(self.shape)))
-        return ({axis: position // stride % n for axis, n, stride in zip(self.axis_names, self.shape, strides)},)
+        return {axis: position // stride % n for axis, n, stride in zip(self.axis_names, self.shape, strides)}
 
     def part(self, axes: str | Sequence[str]) -> tuple[int, int]:
         """Which part of the data this process loads when rows are split over `axes`, and how many parts there are.

@@ -1,5 +1,6 @@
 """distribute_module."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -15,13 +16,14 @@ from hp.models.layers import gather_by_layers
 from hp.models.plans import named_tensors, specs_of
 from hp.models.precision import check_dtypes, mix_precision
 from hp.models.replace import aliases_among, replace_contents
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
+from hp.runtime import adjacent
 from hp.runtime.agreement import agree, replicas
 from hp.runtime.context import state
 from hp.runtime.place import check_mesh, check_src, first_matches, layout_for, layout_of, place
 from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, wrap
-from hp.runtime.value import blank
+from hp.runtime.value import Value, blank
 from hp.transforms.shard import check_specs
 
 M = TypeVar("M", bound=nn.Module)
@@ -58,6 +60,7 @@ def distribute_module(
     specs, outputs, submodules = specs_of(module, plan or {}), dict(outputs or {}), dict(module.named_modules())
     check_specs(mesh, outputs, "outputs")
     hooked = first_matches(submodules, dict.fromkeys(outputs, P()))
+    sharded_before = {id(x) for x in module.parameters() if isinstance(x, ShardedTensor)}
     _distribute(module, mesh, specs, src)
     empty = {name: x for name, x in named_tensors(module).items() if x.is_meta}
     if mesh.backend != "abstract":
@@ -67,6 +70,7 @@ def distribute_module(
         elif empty:
             _recompute_buffers(module, mesh)
             module.register_forward_pre_hook(_check_filled)
+    _lay_side_by_side(module, sharded_before)
     if param_dtype or reduce_dtype:
         mix_precision(module, param_dtype, reduce_dtype)
     layer_size = gather_by_layers(module, param_dtype)
@@ -110,6 +114,27 @@ def _distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P], src: int | N
         else:
             replace_contents(x, new, name)
         x.grad = grad
+
+
+def _lay_side_by_side(module: nn.Module, staying: set[int]) -> None:
+    """Sibling Linears of one width may share their input. If their weights are adjacent, jit can run them as one.
+
+    `staying` has the ids of those of which the user may hold views.
+    """
+    owners = collections.Counter(x._value.memory for x in named_tensors(module).values())  # type: ignore[attr-defined]
+    for parent in module.modules():
+        groups = collections.defaultdict(list)
+        for child in parent.children():
+            weight: Any = private.parameter_table(child).get("weight") if isinstance(child, nn.Linear) else None
+            if weight is not None and weight.is_contiguous() and not weight.is_meta and id(weight) not in staying:
+                layout, is_tied = weight._value.layout, owners[weight._value.memory] > 1
+                if not is_tied and all(dim.even and dim.size for dim in layout.dims):
+                    groups[layout.dtype, layout.dims[1], layout.axes].append(weight)
+        for weights in groups.values() if not isinstance(parent, nn.Sequential | nn.ModuleList) else ():
+            if len(weights) > 1:
+                moved = map(adjacent.side_by_side, zip(*(weight._value.shards for weight in weights)))
+                for weight, shards in zip(weights, zip(*moved)):
+                    weight.data = wrap(Value(weight._value.operand, shards))
 
 
 def _allocate(x: Any, mesh: Mesh) -> None:

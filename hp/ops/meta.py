@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from hp.compat import patches, private
 from hp.compat.private import Op
-from hp.layout import Layout
-from hp.layout.frozen import Frozen
-from hp.layout.mesh import as_reported
+from hp.ops import patterns
+from hp.ops.operand import Operand, dense_strides
 from hp.ops.schema import Kwargs, Schema, pack, results
 
 _MOST_PROBED = 1 << 22
@@ -27,72 +25,21 @@ STATIC_MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
 STAND_INS: dict[Op, Callable[[Kwargs], Any]] = {}
 
 
-def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(range(len(shape)) if order is None else list(order)):
-        strides[dim], step = step, step * max(shape[dim], 1)
-    return tuple(strides)
-
-
-class Operand(Frozen):
-    """All that planning may know of a tensor. The strides are those that plain torch would give it."""
-
-    layout: Layout
-    stride: tuple[int, ...]
-    device: torch.device
-
-    def __new__(
-        cls, layout: Layout, stride: Sequence[int] | None = None, device: torch.device | None = None
-    ) -> "Operand":
-        stride = dense_strides(layout.shape) if stride is None else tuple(stride)
-        return cls._intern(layout=layout, stride=stride, device=as_reported(device or layout.mesh.device))
-
-    @functools.cached_property
-    def order(self) -> tuple[int, ...]:
-        """The dims from major to minor in memory. One of size 1, or an expanded one, stays in its place."""
-        real = [d for d, (size, step) in enumerate(zip(self.layout.shape, self.stride)) if size > 1 and step]
-        ranked = iter(sorted(real, key=lambda d: -self.stride[d]))
-        return tuple(next(ranked) if d in real else d for d in range(len(self.stride)))
-
-    def moved(self, layout: Layout) -> "Operand":
-        """What a copy in another layout is."""
-        return _dense(layout, self.order, self.device)
-
-    @functools.cached_property
-    def overlaps(self) -> bool:
-        """Whether some of its elements may share memory."""
-        reach = 0
-        for step, size in sorted(zip(self.stride, self.layout.shape)):
-            if size > 1 and step <= reach:
-                return self.layout.numel > 0
-            reach += (size - 1) * step
-        return False
-
-    @functools.cached_property
-    def extent(self) -> int:
-        """The elements of storage that it spans."""
-        shape = self.layout.shape
-        return 1 + sum((size - 1) * step for size, step in zip(shape, self.stride)) if math.prod(shape) else 0
-
-
-@functools.lru_cache(maxsize=4096)
-def _dense(layout: Layout, order: tuple[int, ...], device: torch.device) -> Operand:
-    return Operand(layout, dense_strides(layout.shape, order), device)
-
-
 @functools.cache
 def _fakes() -> Any:
-    return private.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+    return private.fake_mode(allow_fallback_kernels=False)
 
 
 def _run(schema: Schema, bound: Kwargs, make: Callable[[Operand], torch.Tensor]) -> Any:
     return schema.call(bound, [make(item) if isinstance(item, Operand) else item for item in schema.operands(bound)])
 
 
-def _empty(operand: Operand, device: Any = None) -> torch.Tensor:
-    return torch.empty_strided(
-        operand.layout.shape, operand.stride, dtype=operand.layout.dtype, device=device or operand.device
-    )
+def _fake(operand: Operand) -> torch.Tensor:
+    return private.fake(_fakes(), operand.layout.shape, operand.stride, operand.layout.dtype, operand.device)
+
+
+def _meta(operand: Operand) -> torch.Tensor:
+    return torch.empty_strided(operand.layout.shape, operand.stride, dtype=operand.layout.dtype, device="meta")
 
 
 def _ones(operand: Operand) -> torch.Tensor:
@@ -109,12 +56,9 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
     """
     with _one_thread, private.no_modes(), private.below_autograd(), patches.quiet_fakes():
         if schema.is_view and schema.name not in ("view_as_complex",):
-            return _run(schema, bound, lambda operand: _empty(operand, "meta"))
+            return _run(schema, bound, _meta)
         try:
-            with _fakes():  # not the meta device: strides and dtypes depend on the real one
-                out = _run(schema, bound, _empty)
-                mend = MENDS.get(schema.op) or STATIC_MENDS.get(schema.op)
-                return mend(out, bound) if mend else out
+            return _on_fakes(schema, bound)
         except (*private.NEEDS_DATA, *private.NO_META):
             return NotImplemented
         except Exception:
@@ -130,6 +74,19 @@ def shapes(schema: Schema, bound: Kwargs) -> Any:
         with _fakes():
             blank = lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
             return pack(out, (blank(t) if isinstance(t, torch.Tensor) else t for t in results(out)))
+
+
+def _on_fakes(schema: Schema, bound: Kwargs) -> Any:
+    """Not on the meta device: strides and dtypes depend on the real one."""
+    mend = MENDS.get(schema.op) or STATIC_MENDS.get(schema.op)
+    key, shape = (not mend and patterns.key_and_shape(schema, bound)) or (None, ())
+    if known := patterns.recall(key):
+        return private.fake(_fakes(), shape, dense_strides(shape, known.order), known.dtype, known.device)
+    with _fakes():
+        out = _run(schema, bound, _fake)
+        if key:
+            patterns.remember(key, shape, out)
+        return mend(out, bound) if mend else out
 
 
 def check_casts(schema: Schema, bound: Kwargs) -> None:

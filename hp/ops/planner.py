@@ -13,7 +13,7 @@ from hp.errors import ShardingError
 from hp.layout import Layout
 from hp.ops import meta, table
 from hp.ops.factors import Factors, Plan, Run, Steps
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import INDEX_PUTS, Kwargs, Schema, results, schema_of
 from hp.ops.solver import solve
 

@@ -54,6 +54,8 @@ class Schema:
         self.writes_lists = bool(self.written) and self.name.startswith("_foreach_")
         self.reads_only_shape = self.name in _LIKES and op.namespace == "aten"
         self.reshapes_self = torch.Tag.inplace_view in op.tags
+        may_draw = torch.Tag.nondeterministic_seeded in op.tags or "generator" in self.names
+        self.only_computes = not (self.written or may_draw or self.name in _UPDATE_STATISTICS)  # whatever its arguments
         # For each result, the written argument that it is, if any.
         by_alias = {frozenset(a.alias_info.before_set): a.name for a in self.arguments if a.name in self.written}
         self.returned = [r.alias_info and by_alias.get(frozenset(r.alias_info.before_set)) for r in schema.returns]
@@ -144,7 +146,15 @@ def schema_of(op: Op) -> Schema:
 
 def results(value: Any) -> list[Any]:
     """What an op returned, flattened."""
-    return [leaf for item in value for leaf in results(item)] if isinstance(value, (list, tuple)) else [value]
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    flat = []
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            flat += results(item)
+        else:
+            flat.append(item)
+    return flat
 
 
 def pack(template: Any, flat: Iterator[Any]) -> Any:

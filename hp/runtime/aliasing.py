@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout
 from hp.layout.moves import route
-from hp.ops.meta import Operand, dense_strides
+from hp.ops.operand import Operand, dense_strides
 from hp.runtime.context import state
 from hp.runtime.fsdp import gathers
 from hp.runtime.hops import run_hop
@@ -30,13 +30,13 @@ def read(value: Value, target: Layout, afresh: bool = False) -> Shards:
     refresh(value)
     if value.operand.layout is target:
         return value.shards
-    moved = (value.weight and not afresh and gathers.gathered(value, target)) or _moved(value, target)
+    moved = _moved(value, target, afresh)
     if state.tracer:
         state.tracer.takes(value, moved)
     return moved.shards
 
 
-def _moved(value: Value, target: Layout) -> Value:
+def _moved(value: Value, target: Layout, afresh: bool = True) -> Value:
     """A reduction is done once: the value remembers it, and its views share it."""
     source, order = value.layout, value.operand.order
     if source.is_manual:
@@ -57,7 +57,8 @@ def _moved(value: Value, target: Layout) -> Value:
     if not all(hop.local for hop in settling):  # otherwise the shards are still the value's own
         value.remember(moved)
     for hop in rest:
-        moved = run_hop(hop, moved, source, target, order)
+        with_its_layer = moved.weight and not afresh and gathers.gathered(moved, hop.target)
+        moved = with_its_layer or run_hop(hop, moved, source, target, order)
     return moved
 
 

@@ -16,7 +16,7 @@ import torch
 from hp.compat import private
 from hp.layout import Layout
 from hp.ops.factors import Plan, Steps
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.ops.solver import keeps_terms
 from hp.runtime import aliasing, hops

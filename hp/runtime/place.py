@@ -12,7 +12,7 @@ from hp import trees
 from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, Mesh, P, boxes
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.runtime import aliasing
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state

@@ -9,7 +9,7 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Dim, Layout
 from hp.layout.moves import Hop
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.runtime import aliasing
 from hp.runtime.agreement import agree
 from hp.runtime.context import requested, state

@@ -10,7 +10,7 @@ import torch
 from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout, portable
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.runtime import aliasing, storage
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, requested, state

@@ -10,7 +10,7 @@ import torch
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout, Mesh
-from hp.ops.meta import Operand, dense_strides
+from hp.ops.operand import Operand, dense_strides
 from hp.runtime.context import state
 from hp.runtime.shards import Shards
 
@@ -152,11 +152,11 @@ def plain_operand(
 def blank(operand: Operand, like: torch.Tensor) -> Value:
     """A value with nothing in it yet."""
     dtype = operand.layout.dtype
-    return Value(operand, tuple([like.new_empty_strided(*form, dtype=dtype) for form in _shard_forms(operand)]))
+    return Value(operand, tuple([like.new_empty_strided(*form, dtype=dtype) for form in shard_forms(operand)]))
 
 
 @functools.lru_cache(maxsize=4096)
-def _shard_forms(operand: Operand) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+def shard_forms(operand: Operand) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """The shape and strides of each dense shard."""
     layout = operand.layout
     shapes = [layout.local_shape(coords) for coords in layout.mesh.slots(layout.axes)]

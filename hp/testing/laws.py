@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hp import trees
 from hp.layout import Layout, Mesh
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.runtime import aliasing
 from hp.runtime.place import gather
 from hp.runtime.record import Log, record

@@ -13,7 +13,7 @@ from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.graph.program import mapped
 from hp.graph.tracer import Tracer
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import results
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.value import Value

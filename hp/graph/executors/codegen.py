@@ -17,13 +17,13 @@ from hp.runtime.runners.bindings import quickest
 aten = torch.ops.aten
 
 
-def starter(exchange: Exchange) -> Callable[..., Any]:
+def starter(exchange: Exchange, borrows: bool = True) -> Callable[..., Any]:
     mesh, entry = exchange.hops[0].source.mesh, exchange.entry
     label = f"{entry.op} ({entry.where})"
 
     def start(shards: Any) -> Any:
         agree.on_collective(exchange.hops, entry.op)
-        return backend_of(mesh).start(exchange.hops, shards, exchange.spare, label)
+        return backend_of(mesh).start(exchange.hops, shards, exchange.spare, label, borrows)
 
     return start
 

@@ -1,7 +1,9 @@
 """Hand a program to Inductor."""
 
+import math
 import operator
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from hp.compat import patches, private
 from hp.compat.private import Op
 from hp.graph.executors import aliases, opaque
-from hp.graph.lowering.overlap import must_take_turns
+from hp.graph.lowering.overlap import await_late, must_take_turns, wait
 from hp.graph.program import Exchange, Kernel, Program, Var, mapped, variables
 from hp.runtime.agreement import agree
 from hp.runtime.backends import distributed
@@ -67,22 +69,24 @@ def _only_sums(program: Program) -> bool:
     return not agree.always() and all(map(_is_native_sum, kernels))
 
 
-def _native_sum(kernel: Kernel) -> Callable[..., Any]:
-    hop, ops = kernel.target.hops[0], torch.ops._c10d_functional
+def _native_sum(kernel: Kernel) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A function that starts it, and one that waits for what that gave."""
+    hop, ops, shapes = kernel.target.hops[0], torch.ops._c10d_functional, [var.shape for var in kernel.reads]
     group = distributed.backend(hop.source.mesh).group(hop.axes, kernel.reads[0].device)
     name, count = group.group_name, group.size()
 
-    def all_reduce(*shards: torch.Tensor) -> list[torch.Tensor]:
+    def start_sum(*shards: torch.Tensor) -> torch.Tensor:
         flat = torch.cat([shard.flatten() for shard in shards])
         if distributed.is_small(flat, count):
-            terms = ops.all_to_all_single(flat.repeat(count, 1), [1] * count, [1] * count, name)
-            total = ops.wait_tensor(terms).sum(0, dtype=flat.dtype)
-        else:
-            total = ops.wait_tensor(ops.all_reduce(flat, "sum", name))
-        parts = total.split([shard.numel() for shard in shards])
-        return [part.view(shard.shape).clone() for part, shard in zip(parts, shards)]
+            return ops.all_to_all_single(flat.repeat(count, 1), [1] * count, [1] * count, name)
+        return ops.all_reduce(flat, "sum", name)
 
-    return all_reduce
+    def finish_sum(started: torch.Tensor) -> list[torch.Tensor]:
+        total = ops.wait_tensor(started)
+        total = total.sum(0, dtype=total.dtype) if total.ndim == 2 else total
+        return [part.view(shape).clone() for part, shape in zip(total.split(list(map(math.prod, shapes))), shapes)]
+
+    return start_sum, finish_sum
 
 
 def _sample(drawn: Any) -> torch.Tensor:
@@ -90,7 +94,8 @@ def _sample(drawn: Any) -> torch.Tensor:
     return (drawn if isinstance(drawn, torch.Tensor) else drawn[0]).flatten()[:1].clone()
 
 
-def _graph(program: Program) -> torch.fx.GraphModule:
+def _graph(program: Program, numbers: list[int]) -> torch.fx.GraphModule:
+    """It adds to `numbers` those under which its opaque kernels are registered."""
     graph, root = torch.fx.Graph(), torch.nn.Module()
     names: dict[Var, Any] = {var: graph.placeholder(f"v{i}") for i, var in enumerate(program.inputs)}
     device = max((var.device for var in program.inputs), key=lambda device: device.type != "cpu")
@@ -107,13 +112,18 @@ def _graph(program: Program) -> torch.fx.GraphModule:
             if any(variables(item)):
                 bind(item, graph.call_function(operator.getitem, (value, i)))
 
-    native, draws = _only_sums(program), []
-    for kernel in program.kernels:
+    native, draws, finishers = _only_sums(program), [], dict[Var, Any]()
+    for kernel in await_late(program).kernels:
         if isinstance(kernel.target, Exchange) and native:
-            bind(kernel.outs, graph.call_function(_native_sum(kernel), tuple(names[var] for var in kernel.reads)))
-        elif isinstance(kernel.target, Exchange) or opaque.is_opaque(kernel):
-            operands, count = [names[var] for var in kernel.reads], len(opaque.made(kernel))
-            value = graph.call_function(torch.ops.hp.as_it_is.default, (operands, token, *opaque.register(kernel)))
+            start, finishers[kernel.out] = _native_sum(kernel)
+            names[kernel.out] = graph.call_function(start, tuple(names[var] for var in kernel.reads))
+        elif kernel.target is wait and native:
+            bind(kernel.outs, graph.call_function(finishers[kernel.args[0]], (names[kernel.args[0]],)))
+        elif isinstance(kernel.target, Exchange) or kernel.target is wait or opaque.is_opaque(kernel):
+            operands, count = [names[var] for var in opaque.operands(kernel)], len(opaque.made(kernel))
+            number, forms = opaque.register(kernel)
+            numbers.append(number)
+            value = graph.call_function(torch.ops.hp.as_it_is.default, (operands, token, number, forms))
             *values, token = (graph.call_function(operator.getitem, (value, i)) for i in range(count + 1))
             if kernel.writes:
                 values = [graph.call_function(aten.copy_.default, (names[kernel.args[0]], values[0]))]
@@ -132,12 +142,13 @@ def build(program: Program) -> Callable[..., Any] | None:
     with private.no_modes(), torch.no_grad(), private.no_autocast():
         with private.FakeTensorMode(allow_non_fake_inputs=True):
             examples = [var.blank() for var in program.inputs]
-        graph = _graph(program)
+        graph = _graph(program, numbers := list[int]())
         try:
             with patches.scalar_atomic_adds():
-                compiled = private.inductor(graph, examples, aliases.copy_overlaps)
+                compiled = private.inductor(graph, examples, aliases.copy_overlaps, bool(program.exchanges))
         except Exception as error:  # each of its stages raises kinds of its own
             warnings.warn(f"hp.jit replays a program without compiling it, as Inductor failed: {error}", stacklevel=1)
+            opaque.forget(numbers)
             return None
 
     written, share_as_traced = program.written_inputs(), aliases.Sharing(program)
@@ -155,4 +166,5 @@ def build(program: Program) -> Callable[..., Any] | None:
             label = f"a compiled program, whose first is for {exchange.entry.op} ({exchange.entry.where})"
             raise distributed.backend(exchange.hops[0].source.mesh).gave_up("a collective", label, error) from None
 
+    weakref.finalize(run, opaque.forget, numbers)
     return run

@@ -1,16 +1,18 @@
 """Kernels that Inductor must run as they are, by torch's own kernel and on the traced strides.
 
-So must hp's own collectives. A draw fills its tensor in the order of memory, which Inductor would choose anew. And
+So must hp's own collectives, as a start and a wait. A draw fills its tensor in the order of memory, which Inductor would choose anew. And
 Inductor's form of a kernel may index an empty shard, as that of `nll_loss` does on a rank with no classes.
 """
 
 import itertools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from hp.graph.executors.codegen import starter
+from hp.graph.lowering.overlap import wait
 from hp.graph.program import Exchange, Kernel, Var, mapped
 from hp.ops.schema import results, schema_of
 
@@ -39,15 +41,39 @@ def is_opaque(kernel: Kernel) -> bool:
 
 def made(kernel: Kernel) -> list[Var]:
     """What the op returns before its token. For a write, that is the new value of the destination."""
+    if isinstance(kernel.target, Exchange):
+        return []
     return [kernel.args[0]] if kernel.writes else kernel.outs
+
+
+def operands(kernel: Kernel) -> list[Var]:
+    return [] if kernel.target is wait else kernel.reads
+
+
+class _Flying(threading.local):
+    def __init__(self) -> None:
+        self.waits: dict[Var, Callable[[], Any]] = {}  # by the handle that a collective's start gives
+
+
+_flying = _Flying()
 
 
 def register(kernel: Kernel) -> tuple[int, str]:
     """The op's last two arguments. The second tells Inductor's cache what it returns: numbers differ by process."""
-    start = starter(kernel.target) if isinstance(kernel.target, Exchange) else None
-    run = (lambda shards: start(shards)()) if start else kernel.target
+    run = kernel.target
+    if isinstance(kernel.target, Exchange):
+        # Inductor reuses an operand's memory as soon as the op has returned.
+        start = starter(kernel.target, borrows=False)
+        run = lambda shards: _flying.waits.update({kernel.out: start(shards)}) or []
+    elif kernel.target is wait:
+        run, kernel = lambda handle=kernel.args[0]: _flying.waits.pop(handle)(), kernel.replace(args=())
     _kernels[number := next(_numbers)] = kernel, run
     return number, str([(var.shape, var.stride, var.dtype, var.device) for var in made(kernel)])
+
+
+def forget(numbers: Iterable[int]) -> None:
+    for number in numbers:
+        del _kernels[number]
 
 
 def _as_traced(x: torch.Tensor, var: Var) -> torch.Tensor:

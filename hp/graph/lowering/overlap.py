@@ -41,7 +41,7 @@ def await_late(program: Program) -> Program:
             if isinstance(kernel.target, Exchange):
                 handle = Var((), (), torch.uint8, torch.device("cpu"), kernel.target.buffer())
                 hops = kernel.target.hops
-                in_use = [] if len(hops) > 1 and hops[0].kind == "all_reduce" else kernel.reads  # those are copied
+                in_use = [] if len(hops) > 1 and hops[0].kind != "all_gather" else kernel.reads  # those are copied
                 flying.append([kernel.replace(target=wait, args=(handle, *in_use))])
                 kernel = starts[flying[-1][0]] = kernel.replace(out=handle)
             kernels.append(kernel)

@@ -46,8 +46,10 @@ class Rewriter:
 
     def renamed(self, kernel: Kernel) -> Kernel:
         new = kernel.reading(self.names)
-        new.out, new.writes = mapped(self._rehomed, kernel.out), tuple(self.homes.get(s, s) for s in kernel.writes)
-        return new
+        if self.homes.keys().isdisjoint([*kernel.writes, *[var.storage for var in kernel.outs]]):
+            return new
+        writes = tuple(self.homes.get(home, home) for home in kernel.writes)
+        return new.replace(out=mapped(self._rehomed, kernel.out), writes=writes)
 
     def _rehomed(self, var: Var) -> Var:
         if var.storage in self.homes:

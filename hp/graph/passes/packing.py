@@ -32,9 +32,9 @@ def _started_early(graph: Graph) -> Graph:
     following: set[Node] = set()  # collectives, and the cheap ops on their results
     for position, node in enumerate(graph.nodes):
         needs, ready[node] = schedule.needs[node], position
-        if node.collective or (is_cheap(node) and not following.isdisjoint(needs)):
+        if node.collective or (node in schedule.cheap and not following.isdisjoint(needs)):
             following.add(node)
-        if (is_cheap(node) or _is_reduction(node)) and following.isdisjoint(needs):
+        if (node in schedule.cheap or _is_reduction(node)) and following.isdisjoint(needs):
             ready[node] = max((ready[need] for need in needs), default=-1)
         if _is_reduction(node):
             after[ready[node]].append(node)
@@ -70,7 +70,7 @@ class _Packer:
         for node in schedule.graph.nodes:
             if _is_reduction(node) and self._is_worth_packing(node):
                 self._join(node)
-            elif _can_wait(node) and not schedule.done.issuperset(schedule.needs[node]):
+            elif not schedule.done.issuperset(schedule.needs[node]) and _can_wait(node):
                 self.waiting.append(node)
             else:
                 schedule.add(node)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from hp.graph.graph import Graph, Node
-from hp.graph.passes.schedule import Schedule, hop_of, is_cheap
+from hp.graph.passes.schedule import Schedule, hop_of
 from hp.graph.passes.weights import gathers_of_weights, layer_size
 from hp.runtime import buckets
 
@@ -18,9 +18,12 @@ class _Bucket:
 
 
 def prefetch_weights(graph: Graph) -> Graph:
-    schedule, alike = Schedule(graph), collections.defaultdict[Hashable, list[Node]](list)
+    alike = collections.defaultdict[Hashable, list[Node]](list)
     for node in gathers_of_weights(graph):
         alike[buckets.key_of(hop_of(node))].append(node)
+    if not alike:
+        return graph
+    schedule = Schedule(graph)
     ready, starting = _ready(schedule), collections.defaultdict[int, list[Node]](list)
     for gathers in alike.values():
         for bucket in _buckets(gathers, schedule.position, ready):
@@ -36,7 +39,9 @@ def _ready(schedule: Schedule) -> dict[Node, int]:
     """For each node, the position of the last one that it needs, apart from those that can come along."""
     ready: dict[Node, int] = {}
     for node, needs in schedule.needs.items():
-        ready[node] = max((ready[need] if is_cheap(need) else schedule.position[need] for need in needs), default=-1)
+        ready[node] = max(
+            (ready[need] if need in schedule.cheap else schedule.position[need] for need in needs), default=-1
+        )
     return ready
 
 

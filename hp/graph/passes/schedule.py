@@ -1,5 +1,6 @@
 """What the passes that reorder and pack collectives share."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -26,12 +27,16 @@ def is_fixed(node: Node) -> bool:
 
 def is_cheap(node: Node) -> bool:
     """A view, a cast, a scaling or the like, of one tensor. It may run earlier or later to suit a collective."""
-    if is_fixed(node) or node.writes or node.collective or len(set(node.reads)) != 1:
+    if node.writes or len(set(node.reads)) != 1 or node.collective or is_fixed(node):
         return False
     if node.kind is not Kind.OP or not isinstance(node.op, Op):
         return node.kind is Kind.MOVE
-    is_pointwise = torch.Tag.pointwise in node.op.tags or node.op is torch.ops.aten._to_copy.default
-    return is_pointwise or schema_of(node.op).is_view
+    return _is_cheap_op(node.op)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_cheap_op(op: Op) -> bool:
+    return torch.Tag.pointwise in op.tags or op is torch.ops.aten._to_copy.default or schema_of(op).is_view
 
 
 class Schedule:
@@ -39,6 +44,7 @@ class Schedule:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.needs = graph, graph.dependencies()
+        self.cheap = set(filter(is_cheap, graph.nodes))
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.bucket_of: dict[Node, list[Node]] = {}  # a member is added with all the others, as one node
         self.done: set[Node] = set()
@@ -55,7 +61,10 @@ class Schedule:
         return found
 
     def add(self, node: Node) -> None:
-        stack = [node]
+        if node not in self.done and node not in self.bucket_of and self.done.issuperset(self.needs[node]):
+            self.done.add(node)
+            self._nodes.append(node)
+        stack = [] if node in self.done else [node]
         while stack:
             members = self.bucket_of.get(stack[-1], stack[-1:])
             if members[0] in self.done:

@@ -7,7 +7,8 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan, Steps, dims
-from hp.ops.meta import MENDS, Operand, dense_strides
+from hp.ops.meta import MENDS
+from hp.ops.operand import Operand, dense_strides
 from hp.ops.rules.helpers.locate import positions
 from hp.ops.schema import Kwargs
 from hp.ops.table import rule

@@ -100,11 +100,14 @@ class Backend(abc.ABC):
         self.mesh = mesh
 
     @abc.abstractmethod
-    def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
-        """Begin one collective. Several hops are a bucket. No one may write to `shards` until it has ended.
+    def start(
+        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "", borrows: bool = True
+    ) -> Wait:
+        """Begin one collective. Several hops are a bucket.
 
         spare: nobody needs `shards` afterwards, so they may be written and returned.
         label: on whose behalf it runs, for errors.
+        borrows: it may go on reading `shards` until it has ended. A bucket of reductions never does.
         """
 
     @abc.abstractmethod

@@ -43,6 +43,11 @@ def _copies(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.T
     return [part.view(shape) for part, shape in zip(parts, shapes)]
 
 
+def _apart(storages: set[int], x: torch.Tensor) -> torch.Tensor:
+    return x.clone() if private.storage_id(x) in storages else x
+
+
+_Held = Callable[[torch.Tensor], torch.Tensor]  # for a tensor that is needed after the start: itself, or a copy
 _Started = tuple[Any, Callable[[], list[torch.Tensor]]]  # the library's work, and what then gives each hop's shard
 _backends: dict[Mesh, "Distributed"] = {}
 _in_flight: dict[int, tuple[Any, Any]] = {}  # on NCCL: each collective's group and work, until it is waited for
@@ -129,7 +134,8 @@ def buffer_bytes(hops: Sequence[Hop]) -> int:
             return 0
         if all(map(_is_even_gather, hops)) or all(map(_is_even_sum, hops)):
             return sources + targets
-    return 2 * sum(h.nbytes for h in hops)
+    own_pieces = targets if len(hops) > 1 and hop.kind == "reduce_scatter" else 0
+    return 2 * sum(h.nbytes for h in hops) + own_pieces
 
 
 class Distributed(Backend):
@@ -200,22 +206,26 @@ class Distributed(Backend):
             f"HP_CHECK=1 to find ranks that take different paths. torch said: {error}"
         )
 
-    def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
+    def start(
+        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "", borrows: bool = True
+    ) -> Wait:
         hops, hop, mine = tuple(hops), hops[0], [shard for (shard,) in shards]
         # gloo's own gather and reduce_scatter copy so much that an exchange takes under half their time.
         is_native = self.library(mine[0].device) != "gloo" and mine[0].is_cuda
+        borrows &= len(hops) == 1 or hop.kind == "all_gather"
+        held = (lambda x: x) if borrows else functools.partial(_apart, set(map(private.storage_id, mine)))
         if is_native:
             _take_turns(self.group(hop.axes, mine[0].device))
         if hop.kind == "all_reduce":
             work, finish = self._all_reduce_each(hop, mine, spare)
         elif is_native and len(hops) == 1 and hop.source.dtype in SUMMABLE and _is_tiled(hop):
-            work, finish = self._tiled(hop, mine[0])
+            work, finish = self._tiled(hop, held(mine[0]))
         elif is_native and all(map(_is_even_gather, hops)):
-            work, finish = self._gather(hops, mine)
+            work, finish = self._gather(hops, mine, held)
         elif is_native and all(map(_is_even_sum, hops)):
-            work, finish = self._scatter(hops, mine)
+            work, finish = self._scatter(hops, mine, held)
         else:
-            work, finish = self._exchange(hops, mine)
+            work, finish = self._exchange(hops, mine, held)
         on_host, works = not mine[0].is_cuda, [work]
         if is_native:
             _in_flight[id(works)] = self.group(hop.axes, mine[0].device), work
@@ -258,24 +268,27 @@ class Distributed(Backend):
         start = private.all_gather if hop.kind == "all_gather" else private.reduce_scatter
         return start(new.view(-1), shard.contiguous().view(-1), group=group, async_op=True), lambda: [new]
 
-    def _gather(self, hops: tuple[Hop, ...], shards: list[torch.Tensor]) -> _Started:
+    def _gather(self, hops: tuple[Hop, ...], shards: list[torch.Tensor], held: _Held) -> _Started:
         """Every rank sends its whole shards to all, so one copy of them will do."""
-        listed, sent = parcels.manifest(hops, self.peers(hops[0].axes), to_self=True), parcels.joined(shards, shards[0])
+        listed, sent = (
+            parcels.manifest(hops, self.peers(hops[0].axes), to_self=True),
+            held(parcels.joined(shards, shards[0])),
+        )
         buffer, own = sent.new_empty(sum(listed.bytes_coming)), parcels.own_pieces(listed, shards)
         work = private.all_gather(buffer, sent, group=self.group(hops[0].axes, sent.device), async_op=True)
         return work, lambda: parcels.unpack(listed, buffer, own)
 
-    def _scatter(self, hops: tuple[Hop, ...], shards: list[torch.Tensor]) -> _Started:
+    def _scatter(self, hops: tuple[Hop, ...], shards: list[torch.Tensor], held: _Held) -> _Started:
         listed = parcels.manifest(hops, self.peers(hops[0].axes), to_self=True)
-        terms, shapes = parcels.pack(listed, shards).view(shards[0].dtype), [arrivals(hop)[0][0] for hop in hops]
+        terms, shapes = held(parcels.pack(listed, shards)).view(shards[0].dtype), [arrivals(hop)[0][0] for hop in hops]
         total = terms.new_empty(sum(map(math.prod, shapes)))
         work = private.reduce_scatter(total, terms, group=self.group(hops[0].axes, terms.device), async_op=True)
         return work, lambda: _copies(total, shapes)
 
-    def _exchange(self, hops: tuple[Hop, ...], shards: list[torch.Tensor]) -> _Started:
+    def _exchange(self, hops: tuple[Hop, ...], shards: list[torch.Tensor], held: _Held) -> _Started:
         """One uneven all-to-all of bytes, which serves for any hops."""
         listed = parcels.manifest(hops, self.peers(hops[0].axes))
-        sent, own = parcels.pack(listed, shards), parcels.own_pieces(listed, shards)
+        sent, own = held(parcels.pack(listed, shards)), list(map(held, parcels.own_pieces(listed, shards)))
         buffer, group = sent.new_empty(sum(listed.bytes_coming)), self.group(hops[0].axes, sent.device)
         work = group.alltoall_base(buffer, sent, listed.bytes_coming, listed.bytes_going)
         return work, lambda: parcels.unpack(listed, buffer, own)

@@ -11,7 +11,9 @@ from hp.runtime.shards import Shards, local_hop, take
 
 
 class Simulated(Backend):
-    def start(self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "") -> Wait:
+    def start(
+        self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "", borrows: bool = True
+    ) -> Wait:
         new = list(map(self._run, hops, shards))
         return lambda: new
 

@@ -45,6 +45,12 @@ class Model:
     layer_size: int  # the elements of a rank's shards of the largest repeated layer
     habits: dict[Any, Habit] = dataclasses.field(default_factory=dict)
 
+    def habits_here(self) -> dict[Any, Habit]:
+        """A trace learns in a copy, since it may be one rank's alone."""
+        if not state.tracer:
+            return self.habits
+        return _traced_habits.setdefault(state.tracer, {}).setdefault(self, dict(self.habits))
+
     def value(self, layer: int, member: int) -> Value | None:
         """A module may have been given other tensors, or none, since it was distributed."""
         table, name = self.layers[layer].members[member]
@@ -60,6 +66,9 @@ class Model:
                 value = self.value(layer, member)
                 if value and not (value.weight and value.weight.model is me and value.weight.parameter() is value):
                     value.weight = Weight(me, layer, member, weakref.ref(value), value.layout.dtype)
+
+
+_traced_habits: weakref.WeakKeyDictionary[Any, dict[Model, dict[Any, Habit]]] = weakref.WeakKeyDictionary()
 
 
 class Weight(NamedTuple):
@@ -156,7 +165,7 @@ class Pass:
 
     def _start(self, model: Model, layer: int, axes: tuple[str, ...], mesh: Any, first: Weight | None = None) -> _Visit:
         count = min(self.visits[model, layer], _MOST_VISITS)
-        habit = model.habits.get(key := (this_thread.role, self.layers, self.narrow, layer, count))
+        habit = model.habits_here().get(key := (this_thread.role, self.layers, self.narrow, layer, count))
         if not habit or habit.axes != axes:
             habit = self._guess(model, layer, axes, count, first)
         if first and first.member not in habit.dtypes:
@@ -180,8 +189,8 @@ class Pass:
 
     def _leave(self, following: int | None) -> None:
         visit, self.current = self.current, None
-        if visit and not state.tracer:  # a trace may be one rank's alone
-            visit.model.habits[visit.key] = Habit(visit.habit.axes, dict(sorted(visit.used.items())), following)
+        if visit:
+            visit.model.habits_here()[visit.key] = Habit(visit.habit.axes, dict(sorted(visit.used.items())), following)
 
     def end(self) -> None:
         self._leave(None)

@@ -14,7 +14,7 @@ import torch
 from hp.compat import private
 from hp.layout import Layout
 from hp.layout.moves import route
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.runtime import aliasing, buckets, hops
 from hp.runtime.agreement import agree
 from hp.runtime.context import is_eager, requested

@@ -7,7 +7,7 @@ import torch
 
 from hp.compat import private
 from hp.ops.factors import Plan, Steps
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, results
 from hp.runtime.fsdp.gathers import Weight
 from hp.runtime.runners.call import Call, Run

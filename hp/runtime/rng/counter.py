@@ -8,7 +8,8 @@ import torch
 
 from hp.compat import private
 from hp.layout import Coords, Layout
-from hp.ops.meta import dense_strides, drawing_aside
+from hp.ops.meta import drawing_aside
+from hp.ops.operand import dense_strides
 from hp.ops.schema import Args, Kwargs
 from hp.runtime.shards import Shards
 

@@ -10,7 +10,7 @@ import torch
 from hp.compat.private import Op
 from hp.layout import Layout, Mesh
 from hp.ops.factors import Plan
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, Schema
 from hp.runtime.value import Value
 

@@ -9,7 +9,7 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.ops.factors import Here, Plan
 from hp.ops.lanes import Lane, lanes_of
-from hp.ops.meta import Operand, dense_strides
+from hp.ops.operand import Operand, dense_strides
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of

@@ -9,7 +9,7 @@ from hp.compat import private
 from hp.layout import Layout, Mesh
 from hp.ops.factors import Here, Kernel, Steps
 from hp.ops.lanes import lanes_of
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, Schema, pack, results
 from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of

@@ -10,7 +10,7 @@ from hp.compat import private
 from hp.errors import ShardingError
 from hp.layout import Layout
 from hp.ops.factors import Here
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, Schema, results
 from hp.runtime import aliasing
 from hp.runtime.record import note_fallback

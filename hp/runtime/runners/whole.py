@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of, state

@@ -48,6 +48,7 @@ class Jitted:
         functools.update_wrapper(self, fn, updated=())
         self._compile, self._count, self._checked = compile, 0, False
         self._traces: collections.OrderedDict[Any, list[tuple[list[Any], Replayable]]] = collections.OrderedDict()
+        self._kept = 0  # traces, including those that were dropped since
         self._last: dict[str, str] = {}
         self._eager_checkpoints: dict[int, Obstacle] = {}
         self._setbacks = Setbacks(getattr(fn, "__name__", type(fn).__name__))
@@ -140,7 +141,8 @@ class Jitted:
     def _trace(self, given: Description, args: Any, kwargs: Any, forgiving: bool = True) -> tuple[Any, Any]:
         """What `prepare` gives, or else an obstacle."""
         try:
-            return prepare(self.__wrapped__, (args, kwargs), given, self._compile, self._setbacks.tell)
+            compile = self._compile and self._kept < MOST_TRACES
+            return prepare(self.__wrapped__, (args, kwargs), given, compile, self._setbacks.tell)
         except Unreplayable as error:
             return error.obstacle, lambda: None
         except Exception as error:  # if it is the function's own, an eager run raises it too
@@ -200,7 +202,13 @@ class Jitted:
         return traced
 
     def _keep(self, key: Any, given: Description, replayable: Replayable) -> None:
-        facts = replayable.facts(given.tensors)
+        facts, self._kept = replayable.facts(given.tensors), self._kept + 1
+        if self._compile and self._kept == MOST_TRACES + 1:
+            warnings.warn(
+                f"hp.jit has compiled {self._setbacks.name} {MOST_TRACES} times, and replays further traces without "
+                "compiling them, since a process can never free compiled code. Pad tensors to a few fixed shapes.",
+                stacklevel=4,
+            )
         self._traces[key] = [(facts, replayable), *self._traces.get(key, ())]
         self._traces.move_to_end(key)
         if sum(map(len, self._traces.values())) > MOST_TRACES:

@@ -9,6 +9,7 @@ import torch
 from hp.compat import private
 from hp.graph import executors, lowering
 from hp.graph.graph import Graph
+from hp.graph.lowering.products import Joined, join_products
 from hp.graph.program import Program
 from hp.ops.schema import schema_of
 from hp.runtime.agreement import agree
@@ -35,6 +36,7 @@ class Replay:
         self.collectives, self.fallbacks, self.plain = graph.collectives, fallbacks, plain
         real = [one.hops[0] for one in program.exchanges if one.hops[0].source.mesh.backend == "distributed"]
         self.widest = max(real, key=lambda hop: hop.source.mesh.count(hop.axes), default=None)  # of those that travel
+        self.may_join = compile and not self.uses_offsets  # a joined weight has another offset
 
     @property
     def uses_offsets(self) -> bool:
@@ -44,10 +46,14 @@ class Replay:
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
-        return executors.build(self.program, self.compile, len(self.outputs.vars))
+        return self.joined.taking_the_parts(executors.build(self.joined.program, self.compile, len(self.outputs.vars)))
+
+    @functools.cached_property
+    def joined(self) -> Joined:
+        return join_products(self.program) if self.may_join else Joined(self.program, [], [])
 
     def listing(self, title: str) -> str:
-        text = executors.codegen.listing(self.program, title)
+        text = executors.codegen.listing(self.joined.program, title)
         if not self.compile or not executors.uses_cuda(self.program):
             return text
         if obstacle := executors.graph_obstacle(self.program):

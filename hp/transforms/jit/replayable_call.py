@@ -9,6 +9,7 @@ import torch
 from hp.compat import private
 from hp.graph import lowering, passes
 from hp.graph.graph import Graph
+from hp.graph.tracer import collector_paused
 from hp.layout import Mesh
 from hp.runtime import aliasing
 from hp.runtime.agreement import replicas
@@ -105,6 +106,7 @@ def _mirrors(inputs: Sequence[torch.Tensor]) -> list[Value]:
     return [x._value for x in inputs if isinstance(x, ShardedTensor) and x._value.memory.link]
 
 
+@collector_paused()
 def prepare(
     fn: Any, call: Any, given: Description, compile: bool, on_rerun: Any
 ) -> tuple[Replayable, Callable[[], None]]:
@@ -138,6 +140,7 @@ def _finished(traced: Trace, compile: bool, on_rerun: Callable[[Obstacle], None]
     program.inputs = [var for group in groups for var in group]
     plain, storages = plain_sources(tracer, range(len(nodes)), program.inputs), program.written
     forward = Replay(graph, program, traced.outputs, fallbacks, plain, compile)
+    forward.may_join &= not (backwards and backwards.first.replay.uses_offsets)
     # A write may skip this rank's shard, yet every rank must count it.
     counted = [isinstance(item, Value) and item.memory.writes for item in traced.stand_ins()]
     written = [i for i, group in enumerate(groups) if counted[i] or any(var.storage in storages for var in group)]

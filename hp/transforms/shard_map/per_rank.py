@@ -10,7 +10,7 @@ from hp.errors import ShardingError, user_line
 from hp.layout import Layout, Mesh
 from hp.layout.layout import VARYING
 from hp.ops import meta
-from hp.ops.meta import Operand
+from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime.runners.call import Call
 from hp.runtime.tensor import wrap_signed

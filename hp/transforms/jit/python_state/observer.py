@@ -13,7 +13,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ _SIGNALS = ("set", "clear", "wait", "notify", "notify_all", "acquire", "release"
 _HOUSEKEEPING = ("__init__", "__enter__", "__exit__", "current_thread", "main_thread", "name", "ident")
 _OUTPUT = ("print", "write", "writelines", "flush", "sleep")  # skipped, if the caller drops the result
 _ONLY_READ = ("get", "keys", "values", "items", "index", "count", "copy")
+_PURE = (isinstance, len, issubclass)  # these are called so often that they are spared the tests
 _TORCHS_DOORS = tuple(TORCH_FOLDER + part for part in ("serialization", "hub", os.path.join("utils", "data", "")))
 _READS_SETTING = re.compile("_get_.*(enabled|deterministic|precision|allow|benchmark)")
 _SETS_KERNELS = re.compile("_set_.*(tf32|precision|deterministic|reduction)|set_flush_denormal")
@@ -96,6 +97,21 @@ def drops_result(frame: _Frame | None) -> bool:
     return frame is not None and frame.f_lasti in uses_of(frame.f_code).dropped_calls
 
 
+class _Pause:
+    """Not a generator, since the observer would hear of all that contextlib does."""
+
+    def __init__(self, hook: Any) -> None:
+        self.hook = hook if sys.getprofile() is hook else None
+
+    def __enter__(self) -> None:
+        if self.hook:
+            sys.setprofile(None)
+
+    def __exit__(self, *error: Any) -> None:
+        if self.hook:
+            sys.setprofile(self.hook)
+
+
 class Observer:
     def __init__(self, watch: Watch, seeds: Seeds) -> None:
         self.watch, self.seeds, self.give_up = watch, seeds, watch.give_up
@@ -124,18 +140,9 @@ class Observer:
         finally:
             before.enable() if hasattr(before, "enable") else sys.setprofile(before)  # type: ignore[union-attr]
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """For hp's own work on an op, which is most of a trace's time."""
-        before = sys.getprofile()
-        if before is not self._hook:
-            yield
-            return
-        sys.setprofile(None)
-        try:
-            yield
-        finally:
-            sys.setprofile(before)
+        return _Pause(self._hook)
 
     def _event(self, frame: _Frame, event: str, builtin: Any) -> None:
         try:
@@ -206,7 +213,9 @@ class Observer:
             self.watch.reads_any_attribute(frame)
 
     def _builtin_call(self, frame: _Frame, builtin: Any) -> None:
-        name, package = builtin.__name__, _package_of(builtin)
+        if (name := builtin.__name__) in _ONLY_READ and type(builtin.__self__) is dict or builtin in _PURE:
+            return
+        package = _package_of(builtin)
         if name not in _ONLY_READ:
             self.called.add(id(builtin.__self__))
         if package == "builtins" and name in REFLECTION:

@@ -26,7 +26,7 @@ class Owner:
 class Change(NamedTuple):
     owner: torch.Tensor
     grad: torch.Tensor | None
-    in_place: bool  # the gradient stays the same object, and takes these shards, in another layout
+    kept: Any  # if the gradient stays the same object and only takes these shards: that object, and its old value
 
 
 def users_hooks(x: torch.Tensor) -> list[Any]:
@@ -101,7 +101,7 @@ class Grads:
                     self.give_up("leaves a .grad that requires grad, as create_graph=True does")
             is_same = owner.installed is not None and grad is owner.installed[0]
             if not is_same or value is not owner.installed[1]:
-                found.append(Change(owner.traced, wrap(value) if is_same else grad, in_place=is_same))
+                found.append(Change(owner.traced, *((wrap(value), owner.installed) if is_same else (grad, None))))
             if isinstance(grad, ShardedTensor) and value.memory.link:
                 self.give_up("makes a .grad of a view that is not local")
             owner.installed = now

@@ -56,7 +56,7 @@ class _Part:
     written: list[int]
     bumped: list[int]
     cleared: list[int]  # those whose gradient from before the call it discards unread
-    changes: list[tuple[int, int | None, bool]]  # as a `Change` has them
+    changes: list[tuple[int, int | None, bool]]  # an owner, its new gradient, and whether the old one becomes that
     call: Any
 
     def run(self, table: list[Any], shards: dict[Var, torch.Tensor]) -> None:
@@ -195,6 +195,9 @@ def finished_step(traced: Trace, compile: bool) -> ReplayableStep:
     input_vars = [var for group in traced.input_vars() for var in group]
     input_vars += [var for owner in incoming for var in tracer.symbol(owner.first_value).shards]
     parts = _parts(traced, places, compile)
+    uses_offsets = any(part.replay.uses_offsets for part in parts)
+    for part in parts:
+        part.replay.may_join &= not uses_offsets
     hooks = Slot(lambda leaves=[x for x in captured if x.requires_grad]: _hooks_of(leaves))  # type: ignore[misc]
     hooks.name = "a parameter's hooks"
     rest_guard = policy.watch.guard(tracer.captured)
@@ -210,7 +213,7 @@ def finished_step(traced: Trace, compile: bool) -> ReplayableStep:
         rebuild=traced.rebuild,
         spent=traced.live,
         write=traced.write,
-        uses_offsets=any(part.replay.uses_offsets for part in parts),
+        uses_offsets=uses_offsets,
         modules=list(tracer.modules),
         compared=set(policy.watch.tensors if policy.watch.compares_identity else ()),
     )
@@ -230,7 +233,7 @@ def _parts(traced: Trace, places: dict[int, int], compile: bool) -> list[_Part]:
         for place, x in enumerate(stretch.made, count):
             places.setdefault(id(x), place)
         count += len(stretch.made)
-        changes = [(places[id(x)], None if grad is None else places[id(grad)], how) for x, grad, how in stretch.changes]
+        changes = [(places[id(x)], places.get(id(grad)), bool(kept)) for x, grad, kept in stretch.changes]
         cleared = [change.owner for change in stretch.changes if id(change.owner) in unread]
         unread -= set(map(id, cleared))
         parts.append(_Part(replay, handed_on, done_with, known, written, bumped, of(cleared), changes, stretch.call))

@@ -1,7 +1,8 @@
 """Cutting a step's trace into stretches, and noting what a replay must do at the end of each."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,17 @@ class Stretch:
     call: Any  # what is deferred to its end, or None
 
 
+@contextlib.contextmanager
+def _before_changes(changes: list[Change]) -> Iterator[None]:
+    """As a replay has the gradients when it makes a stretch's outputs."""
+    kept = [(change.kept, change.kept[0]._value) for change in changes if change.kept]
+    for (grad, old), _ in kept:
+        grad._value = old
+    yield
+    for (grad, _), new in kept:
+        grad._value = new
+
+
 class Stretches:
     def __init__(self, tracer: Tracer, grads: Grads) -> None:
         self.tracer, self.grads = tracer, grads
@@ -43,7 +55,8 @@ class Stretches:
         for x in made:
             tracer.stand_ins.adopt(x)
         known = self._known()
-        outputs, symbols = Outputs(tracer, made, known), list(map(tracer.symbol, made))
+        with _before_changes(changes):
+            outputs, symbols = Outputs(tracer, made, known), list(map(tracer.symbol, made))
         counts = [(self._count(x), self._counts.get(id(x)) or self._first_count(x)) for x in known]
         written = [x for x, (new, old) in zip(known, counts) if new[0] != old[0]]
         bumped = [x for x, (new, old) in zip(known, counts) if new[1] != old[1]]
@@ -55,7 +68,7 @@ class Stretches:
     def _known(self) -> list[torch.Tensor]:
         captured = (x for x, _ in self.tracer.captured.values())
         incoming = (owner.stand_in for owner in self.grads.owners.values() if owner.stand_in is not None)
-        installed = (c.grad for s in self.closed for c in s.changes if c.grad is not None and not c.in_place)
+        installed = (c.grad for s in self.closed for c in s.changes if c.grad is not None and not c.kept)
         return list({id(x): x for x in (*self.arguments, *captured, *incoming, *installed)}.values())
 
     def _count(self, x: torch.Tensor) -> tuple[int, int]:
