@@ -60,4 +60,4 @@ for name in options.suites or USUAL:
     else:
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if real else []
         command = [sys.executable, *launcher, "-m", "benchmarks", "--worker", name]
-        subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"})

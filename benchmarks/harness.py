@@ -73,10 +73,11 @@ def seconds(call: Callable[..., Any], *args: Any) -> float:
     return time.perf_counter() - began
 
 
-def peak_of(build: Callable[[], Call]) -> int:
-    """The most bytes of tensors held during the fourth call of what `build` gives, with all that it made.
+def peak_of(build: Callable[[], Call]) -> tuple[int, int]:
+    """Bounds on the most bytes of tensors held during the fourth call of what `build` gives, with all that it made.
 
-    torch's allocator reports them, so storages that are resized and collectives' own buffers count too.
+    torch's allocator reports them, so resized storages and collectives' own buffers count. But it reports no frees from
+    gloo's threads: the lower bound leaves such buffers out, and the upper one keeps them to the end of the call.
     """
     gc.collect()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
@@ -89,8 +90,11 @@ def peak_of(build: Callable[[], Call]) -> int:
     events = profile.profiler.kineto_results.events()
     (window,) = (event for event in events if event.name() == "measured")
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
-    held = zip(changes, itertools.accumulate(change for _, change in changes))
-    return max(size for (when, _), size in held if window.start_ns() <= when <= window.end_ns())
+    held = list(zip(changes, itertools.accumulate(change for _, change in changes)))
+    during = [(size - change, size) for (when, change), size in held if window.start_ns() <= when <= window.end_ns()]
+    unseen, unseen_during = held[-1][1], during[-1][1] - during[0][0]  # all is freed in the end, and a call is steady
+    least = max(size for _, size in during) - unseen
+    return least, least + max(unseen_during, 0)
 
 
 class Memory(TorchDispatchMode):

@@ -131,8 +131,8 @@ def data_parallel(size: str, rounds: int) -> None:
 def peak_memory(size: str) -> None:
     peaks = {name: peak_of(build) for name, build in trainers(size).items()}
     say(f"\nA rank's peak memory in a step, {size}, on {dist.get_world_size()} ranks")
-    for name, peak in peaks.items():
-        say(f"  {name:20} {peak / 1e6:10.1f} MB {peak / peaks['FSDP2']:7.2f}x")
+    for name, (least, most) in peaks.items():
+        say(f"  {name:20} {least / 1e6:8.1f} to {most / 1e6:6.1f} MB, at most {most / peaks['FSDP2'][0]:.2f}x")
 
 
 def new_shapes() -> None:

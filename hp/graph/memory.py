@@ -3,15 +3,15 @@
 In an eager run the tracer notes when Python lets go of each tensor. A replay frees each at its last use.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from hp.graph.program import Exchange, Kernel, Program, Storage, free
 from hp.layout import Coords
 
 
-def with_frees(program: Program) -> Program:
-    """The program as a replay runs it."""
-    lasting = {var.storage for var in program.inputs + program.outputs}
+def with_frees(program: Program, given_up: Collection[Storage] = ()) -> Program:
+    """The program as a replay runs it. `given_up` has the memory of the inputs that its caller doesn't keep."""
+    lasting = {var.storage for var in program.inputs}.difference(given_up) | {var.storage for var in program.outputs}
     last = {var.storage: kernel for kernel, dead in program.last_uses().items() for var in dead}
     freed: dict[Kernel, list[Kernel]] = {kernel: [] for kernel in program.kernels}
     for storage in last.keys() - lasting:

@@ -23,9 +23,9 @@ class Symbols:
 
     def resolved(self, item: Any) -> Value | torch.Tensor:
         """A sharded value, or the stand-in for a plain tensor."""
-        if type(item) is not Plain and isinstance(item, Value):
+        if isinstance(item, Value) and not isinstance(item, Plain):
             return item
-        x: Any = self.stand_ins.adopt(item.shards[0] if type(item) is Plain else item)
+        x: Any = self.stand_ins.adopt(item.shards[0] if isinstance(item, Plain) else item)
         return self.resolved(x._value) if type(x) is ShardedTensor else x
 
     def find(self, item: Any) -> Symbol | None:

@@ -26,7 +26,7 @@ from hp.runtime.tracing import Policy
 from hp.runtime.value import Value
 
 _ITEMS = (torch.Tensor, Value)  # what has a symbol
-_LIFT = torch.ops.aten.lift_fresh.default
+_LIFT, _LINEAR = torch.ops.aten.lift_fresh.default, torch.ops.aten.linear.default
 
 
 @contextlib.contextmanager
@@ -136,6 +136,8 @@ class Tracer(private.QuickMode):
             return stand_ins.run(op, args, kwargs, written, draws)
 
         if self.open and not is_sharded and not draws:  # a kernel, as most are
+            return run()
+        if op is _LINEAR and args[1].ndim == 2:  # whole under inference_mode. Passes must see its weight's transpose
             return run()
         return self._record(Kind.OP, op, args, kwargs, run, written, pinned=draws)
 
@@ -279,7 +281,7 @@ class Tracer(private.QuickMode):
 
     def pack(self, count: int) -> None:
         """The last `count` moves travel as one."""
-        members, parts = list[Node](), []
+        members, parts = list[Node](), list[Node]()
         while len(members) < count:
             (members if self.nodes[-1].kind is Kind.MOVE else parts).append(self.nodes.pop())
         self.nodes += [*parts[::-1], packed(members[::-1])]

@@ -1,6 +1,5 @@
 """Finding a module's layers, whose weights are gathered together, and telling the runtime when they are called."""
 
-import collections
 import dataclasses
 import sys
 from typing import Any
@@ -15,6 +14,7 @@ from hp.runtime.fsdp.gathers import Layer, Model, Pass
 from hp.runtime.tensor import layout_or_none
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # they are never called
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def _size(x: torch.Tensor | None) -> int:
@@ -23,34 +23,43 @@ def _size(x: torch.Tensor | None) -> int:
     return layout.shard_numel if layout and layout.split_axes else 0
 
 
-class _Finder:
-    """A *repeated layer* is a submodule with at most half of the model, in a list or beside others of its class.
+def _is_repeated(child: nn.Module, parent: nn.Module) -> bool:
+    if isinstance(child, _CONTAINERS) or all(next(inner.parameters(), None) is None for inner in child.children()):
+        return False
+    is_listed = isinstance(parent, _LISTS)
+    return is_listed or sum(type(other) is type(child) for other in parent.children()) > 1
 
-    What lies between repeated layers, such as the last norm and the head, is joined into layers of about their size.
+
+def _has_repeats(module: nn.Module) -> bool:
+    return any(_is_repeated(child, parent) for parent in module.modules() for child in parent.children())
+
+
+class _Finder:
+    """A *repeated layer* is a submodule in a list, or beside others of its class, that has submodules with weights.
+
+    One that has over half of the model is looked into, in case it is only a stack of smaller ones. What lies between
+    repeated layers, such as the last norm and the head, is joined into layers of about their size.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.total = sum(map(_size, model.parameters()))
+        self.total, self.has_repeats = sum(map(_size, model.parameters())), _has_repeats(model)
         self.layers: list[Layer] = []
         self.sizes: list[int] = []
         self.called: dict[nn.Module, range] = {}  # the modules that need hooks, and the layers in each
         self._seen: set[int] = set()
-        self._search(model)
+        self._search(model, is_listed=False)
 
-    def _search(self, module: nn.Module) -> None:
+    def _search(self, module: nn.Module, is_listed: bool) -> None:
         first = len(self.layers)
-        self._add([module], is_repeated=False)
-        classes = collections.Counter(map(type, module.children()))
+        self._add([module], is_repeated=is_listed and not self.has_repeats)  # as in a stack of Linears
         for child in module.children():
-            is_one_of_many = classes[type(child)] > 1 or isinstance(module, (*_CONTAINERS, nn.Sequential))
-            is_small = 2 * sum(map(_size, child.parameters())) <= self.total
-            is_compound = any(next(inner.parameters(), None) is not None for inner in child.children())
-            if is_one_of_many and is_small and is_compound and not isinstance(child, _CONTAINERS):
+            is_large = 2 * sum(map(_size, child.parameters())) > self.total
+            if _is_repeated(child, module) and not (is_large and _has_repeats(child)):
                 before = len(self.layers)
                 self._add(list(child.modules()), is_repeated=True)
                 self.called[child] = range(before, len(self.layers))
             else:
-                self._search(child)
+                self._search(child, isinstance(module, _LISTS))
         self.called[module] = range(first, len(self.layers))
 
     def _add(self, modules: list[nn.Module], is_repeated: bool) -> None:
@@ -70,15 +79,13 @@ class _Finder:
         layer_size, layers, sizes, numbers = max(repeated or self.sizes), list[Layer](), list[int](), []
         for layer, size in zip(self.layers, self.sizes):
             is_between = layers and not layer.is_repeated and not layers[-1].is_repeated
-            if is_between and sizes[-1] + size <= 1.25 * max(layer_size, sizes[-1], size):
+            if is_between and sizes[-1] + size <= 1.25 * max(layer_size, sizes[-1], size):  # a norm fits beside any
                 layers[-1].members.extend(layer.members)
                 sizes[-1] += size
             else:
                 layers.append(layer)
                 sizes.append(size)
             numbers.append(len(layers) - 1)
-        if not repeated:  # as in a stack of Linears
-            layers = [layer._replace(is_repeated=True) for layer in layers]
         called = {m: range(numbers[r[0]], numbers[r[-1]] + 1) for m, r in self.called.items() if r}
         return Model(layers, layer_size), called
 

@@ -61,7 +61,7 @@ def key_and_shape(schema: Schema, bound: Kwargs) -> tuple[Any, tuple[int, ...]] 
 
 def remember(key: Any, shape: tuple[int, ...], out: Any) -> None:
     if isinstance(out, torch.Tensor) and out.shape == shape and not out.storage_offset():
-        order = tuple(sorted(range(out.ndim), key=lambda d: (-out.stride(d), shape[d] == 1)))
+        order = tuple(sorted(range(out.ndim), key=lambda d: (-out.stride()[d], shape[d] == 1)))
         if out.stride() == dense_strides(shape, order):
             _known[key] = Outcome(out.dtype, out.device, order)
         if len(_known) > _MOST:

@@ -21,7 +21,7 @@ def side_by_side(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         start = row * block.shape[1] * block.itemsize
         storage: Any = block.untyped_storage()[start : start + x.nbytes]
         storage.place = Place(block, row)
-        copies.append(x.new_empty(0).set_(storage, 0, x.shape))
+        copies.append(x.new_empty(0).set_(storage, 0, x.shape, (x.shape[1], 1)))
         row += len(x)
     return copies
 

@@ -7,9 +7,6 @@ from collections.abc import Hashable, Sequence
 from hp.layout.moves import Hop
 from hp.runtime.record import Collective
 
-SMALL, MOST = 4 << 20, 16 << 20  # bytes of all_reduces: the most for one member, and for a bucket
-_LAYERS_IN_AN_ALL_REDUCE = 8
-
 
 @functools.lru_cache(maxsize=4096)
 def key_of(hop: Hop) -> Hashable:
@@ -25,14 +22,11 @@ def size_of(hop: Hop) -> int:
 
 
 def capacity(hop: Hop, layer_size: int) -> int:
-    """The sum of sizes that a bucket of such hops may hold. `layer_size` is that of one layer's weights."""
-    in_all_reduce = MOST // hop.source.dtype.itemsize
-    if hop.kind == "all_reduce":
-        return max(in_all_reduce, 2 * layer_size)
-    # Under HSDP an all_reduce follows. Where few layers fit in one, both go two layers at a time.
-    if hop.kind == "reduce_scatter" and hop.target.pending and layer_size * _LAYERS_IN_AN_ALL_REDUCE > in_all_reduce:
-        return 2 * layer_size
-    return layer_size
+    """The sum of sizes that a bucket of gradients may hold. `layer_size` is that of one layer's weights.
+
+    Under HSDP an all_reduce follows each reduce_scatter. Both then go two layers at a time, to stay at one a layer.
+    """
+    return 2 * layer_size if hop.kind == "all_reduce" or hop.target.pending else layer_size
 
 
 def entry_of(members: Sequence[Collective]) -> Collective:

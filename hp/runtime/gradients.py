@@ -269,8 +269,8 @@ def _accumulate(leaf: torch.Tensor, op: Any, args: Any) -> Any:
         old = x._value if isinstance(x, ShardedTensor) else Plain(x, layout.mesh)
         common = max(old.layout, value.layout, key=lambda l: len(l.pending)).fetched
         terms = zip(aliasing.read(old, common), aliasing.read(value, common))
-        total = Value(old.operand.moved(common), tuple(a + b for a, b in terms))
-        total = finish(_in_reduce_dtype(total, layout, leaf))
+        added = Value(old.operand.moved(common), tuple(a + b for a, b in terms))
+        total = finish(_in_reduce_dtype(added, layout, leaf))
     if op is aten.add_.Tensor:
         become(x, total) if not plain else x.copy_(total)
         return x

@@ -126,7 +126,7 @@ class Explaining(Guessing):
         for start, graph in [*self.jitted.items(), (len(traced), Graph((), (), ()))]:
             optimised, position, eager = passes.optimise(graph), start + len(graph.nodes), traced[position:start]
             nodes += [*eager, *optimised.nodes]
-            kernels += [*(kernel for node in eager for kernel in node.kernels), *_replayed(optimised), *_frees(graph)]
+            kernels += [*(kernel for node in eager for kernel in node.kernels), *_replayed(optimised, _frees(graph))]
         return nodes, Program(self.tracer.stand_ins.external, kernels, [])
 
 
@@ -134,12 +134,13 @@ def _frees(graph: Graph) -> list[Kernel]:
     return [kernel for node in graph.nodes for kernel in node.kernels if kernel.target is free]
 
 
-def _replayed(graph: Graph) -> list[Kernel]:
+def _replayed(graph: Graph, frees: list[Kernel]) -> list[Kernel]:
     """A replay's results may lie in other memory than was traced, so it ends by trading the one for the other."""
     traced = lowering.lower(graph)
-    program = memory.with_frees(lowering.for_replay(lowering.simplified(traced)))
+    program = memory.with_frees(lowering.for_replay(lowering.simplified(traced)), [k.args[0] for k in frees])
     own = {var.storage for var in program.outputs} - {var.storage for var in program.inputs}
-    return [*program.kernels, *(Kernel(free, (storage,)) for storage in own), Kernel(None, (), out=traced.outputs)]
+    trade = [*(Kernel(free, (storage,)) for storage in own), Kernel(None, (), out=traced.outputs)]
+    return [*program.kernels, *trade, *frees]
 
 
 def _layouts(symbols: Any) -> tuple[Layout, ...]:

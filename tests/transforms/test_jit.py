@@ -185,8 +185,7 @@ def test_seeding_and_checkpointing_inside_are_replayed():
         (lambda x: x[x > 0], "fixed size"),
         (lambda x: hp.gather(x).nonzero(), "fixed size"),
         (lambda x: hp.gather(x).tolist(), "without data"),
-        (lambda x: x.sum().backward(), "torch.func.grad"),
-        (lambda x: torch.optim.SGD([x], 0.1).step(), "optimizer's step"),
+        (lambda x: setattr(x, "data", x.data * 2), "copy_"),
     ],
 )
 def test_what_a_replay_cannot_do_is_refused_with_the_line(fn, message):

@@ -1,7 +1,7 @@
 """Kernels that Inductor must run as they are, by torch's own kernel and on the traced strides.
 
-So must hp's own collectives, as a start and a wait. A draw fills its tensor in the order of memory, which Inductor would choose anew. And
-Inductor's form of a kernel may index an empty shard, as that of `nll_loss` does on a rank with no classes.
+So must hp's own collectives, each as a start and a wait. A draw fills its tensor in the order of memory, which Inductor
+would choose anew. And Inductor's form of a kernel may index an empty shard, as `nll_loss` does without classes.
 """
 
 import itertools

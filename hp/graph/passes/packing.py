@@ -12,6 +12,7 @@ from hp.graph.passes.weights import layer_size
 from hp.runtime import buckets
 
 aten = torch.ops.aten
+SMALL, BUCKET = 4 << 20, 16 << 20  # bytes of all_reduces, apart from HSDP's: the most for one member, and for all
 _ACCUMULATING = (aten.add.Tensor, aten.add_.Tensor, aten.copy_.default, aten.detach.default)
 
 
@@ -66,27 +67,26 @@ class _Packer:
         self.waiting: list[Node] = []  # for a bucket's results
 
     def run(self) -> Graph:
-        schedule = self.schedule
+        schedule, scattered = self.schedule, set[Node]()  # reduce_scatters, and what hands their results on
         for node in schedule.graph.nodes:
-            if _is_reduction(node) and self._is_worth_packing(node):
-                self._join(node)
-            elif not schedule.done.issuperset(schedule.needs[node]) and _can_wait(node):
+            needs = schedule.needs[node]
+            if is_a("reduce_scatter", node) or (not scattered.isdisjoint(needs) and _can_wait(node)):
+                scattered.add(node)
+            if _is_reduction(node) and node in scattered:
+                self._join(node, buckets.capacity(hop_of(node), self.layer_size))
+            elif _is_reduction(node) and hop_of(node).target.shard_bytes <= SMALL:  # a large one is not worth a copy
+                self._join(node, BUCKET // hop_of(node).source.dtype.itemsize)
+            elif not schedule.done.issuperset(needs) and _can_wait(node):
                 self.waiting.append(node)
             else:
                 schedule.add(node)
         return schedule.finish()
 
-    def _is_worth_packing(self, node: Node) -> bool:
-        """A large all_reduce is not worth a copy, unless it is one of the many that finish HSDP's gradients."""
-        is_small = hop_of(node).target.shard_bytes <= buckets.SMALL
-        return is_small or any(is_a("reduce_scatter", other) for other in (node, *self.schedule.needs[node]))
-
-    def _join(self, node: Node) -> None:
+    def _join(self, node: Node, capacity: int) -> None:
         schedule, hop = self.schedule, hop_of(node)
-        bucket, size = self.open.get(key := buckets.key_of(hop)), buckets.size_of(hop)
+        bucket, size = self.open.get(key := (buckets.key_of(hop), capacity)), buckets.size_of(hop)
         if bucket and bucket.members[0] not in schedule.done:
-            fits = bucket.size + size <= buckets.capacity(hop, self.layer_size)
-            if fits and bucket.members[0] not in schedule.missing([node]):
+            if bucket.size + size <= capacity and bucket.members[0] not in schedule.missing([node]):
                 bucket.members.append(node)
                 bucket.size += size
                 schedule.bucket_of[node] = bucket.members

@@ -26,12 +26,12 @@ def is_fixed(node: Node) -> bool:
 
 
 def is_cheap(node: Node) -> bool:
-    """A view, a cast, a scaling or the like, of one tensor. It may run earlier or later to suit a collective."""
-    if node.writes or len(set(node.reads)) != 1 or node.collective or is_fixed(node):
+    """A local move, or a view, cast or the like of one tensor. It may run earlier or later to suit a collective."""
+    if node.writes or node.collective or not node.reads or is_fixed(node):
         return False
     if node.kind is not Kind.OP or not isinstance(node.op, Op):
-        return node.kind is Kind.MOVE
-    return _is_cheap_op(node.op)
+        return node.kind in (Kind.MOVE, Kind.REQUEST)
+    return len(set(node.reads)) == 1 and _is_cheap_op(node.op)
 
 
 @functools.lru_cache(maxsize=4096)

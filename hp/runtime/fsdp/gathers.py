@@ -173,19 +173,21 @@ class Pass:
         return _Visit(model, layer, key, habit, mesh)
 
     def _guess(self, model: Model, layer: int, axes: tuple[str, ...], count: int, first: Weight | None) -> Habit:
-        """Layers run in the order in which they were registered, and use all their weights."""
-        dtypes = {}
-        if model.layers[layer].is_repeated or not count:
-            for member in range(len(model.layers[layer].members)):
-                if value := model.value(layer, member):
-                    own, narrow = value.layout.dtype, self.narrow or value.layout.dtype
-                    is_cast = value.layout.ndim > 1 and own.is_floating_point and own.itemsize == 4
-                    dtypes[member] = narrow if is_cast else own
+        """Repeated layers run in the order in which they were registered, and use all their weights.
+
+        Another may join an embedding to a head, so only its vectors are worth gathering on the chance.
+        """
+        dtypes, is_repeated = {}, model.layers[layer].is_repeated
+        for member in range(len(model.layers[layer].members)):
+            if (value := model.value(layer, member)) and (is_repeated or (value.layout.ndim == 1 and not count)):
+                own = value.layout.dtype
+                is_cast = value.layout.ndim > 1 and own == torch.float32
+                dtypes[member] = self.narrow if self.narrow and is_cast else own
         if first:
             dtypes[first.member] = first.dtype
         neighbour = layer + (-1 if self.layers is None else 1)
         goes_on = 0 <= neighbour < len(model.layers) and model.layers[neighbour].is_repeated
-        return Habit(axes, dtypes, neighbour if goes_on and (model.layers[layer].is_repeated or not count) else None)
+        return Habit(axes, dtypes, neighbour if goes_on and is_repeated else None)
 
     def _leave(self, following: int | None) -> None:
         visit, self.current = self.current, None

@@ -67,7 +67,7 @@ def _kinds(source: Layout, target: Layout) -> set[str]:
 def can_put_off(value: Value, target: Layout) -> bool:
     """An all_reduce alone is put off only under HSDP. Otherwise one rank alone may read its result in a hook."""
     kinds = _kinds(value.layout, target)
-    is_due = "reduce_scatter" in kinds or (kinds and _queue.backward == private.current_backward())
+    is_due = "reduce_scatter" in kinds or (kinds and is_awaited(value))
     return bool(is_due) and not torch.is_grad_enabled() and is_eager()
 
 
@@ -125,11 +125,15 @@ def _start(bucket: _Bucket) -> None:
         _finish(_queue.flying[0])
     bucket.wait = hops.start(bucket.members, bucket.entries)
     _queue.flying.append(bucket)
+    bucket.members = []
+    for result in bucket.results:  # let go of the whole gradients
+        if link := result.memory.link:
+            link.base = Value(result.operand, ())
 
 
 def _finish_for_a_read(bucket: _Bucket) -> None:
-    if not bucket.wait and private.is_in_a_backward_hook():
-        agree.all_are_here(bucket.members[0].hop.source.mesh, "reads a gradient that has yet to be reduced")
+    if private.is_in_a_backward_hook():
+        agree.all_are_here(bucket.results[0].layout.mesh, "reads a gradient that has yet to be reduced")
     _finish(bucket)
 
 
@@ -140,7 +144,6 @@ def _finish(bucket: _Bucket) -> None:
     _queue.flying.remove(bucket)
     for result, arrived in zip(bucket.results, bucket.wait()):
         _arrived(aliasing.fill(result, arrived.shards))
-    bucket.members, bucket.results, bucket.wait = [], [], list
     for work in list(_queue.sums):
         if work in _queue.sums and not any(map(is_awaited, work.terms)):
             _add_up(work)

@@ -39,10 +39,11 @@ def following_weights(call: Call, how: Plan | Steps | None, run: Run) -> Run:
             made, again = x._value, functools.partial(_dispatched, op, args[1:], kwargs, k)
             if on_shards:
                 again = functools.partial(_on_shards, private.fast(op), args[1:], kwargs, made.operand)
-            rest = (target, ()) if narrows and not was_derived else (dtype, (*recipe, again))
-            made.weight = Weight(
-                model, layer, member, parameter, *rest, (parameter().memory.writes, made.memory.writes)
-            )
+            writes = parameter().memory.writes, made.memory.writes
+            if narrows and target and not was_derived:
+                made.weight = Weight(model, layer, member, parameter, target, (), writes)
+            else:
+                made.weight = Weight(model, layer, member, parameter, dtype, (*recipe, again), writes)
         return result
 
     return following
