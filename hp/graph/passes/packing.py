@@ -19,21 +19,22 @@ _ACCUMULATING = (aten.add.Tensor, aten.add_.Tensor, aten.copy_.default, aten.det
 def pack_reductions(graph: Graph) -> Graph:
     if not any(map(_is_reduction, graph.nodes)):
         return graph
-    return _started_early(_Packer(_started_early(graph)).run())
+    # At first an all_reduce comes forward to its reduce_scatter. As a bucket it must not, or it would wait for that.
+    return _started_early(_Packer(_started_early(graph, up_to="reduce_scatter")).run())
 
 
 def _is_reduction(node: Node) -> bool:
     return (is_a("all_reduce", node) or is_a("reduce_scatter", node)) and not is_fixed(node)
 
 
-def _started_early(graph: Graph) -> Graph:
-    """The cheap ops that lead to a reduction come forward with it. One that follows a collective stays."""
+def _started_early(graph: Graph, up_to: str = "") -> Graph:
+    """A reduction comes forward with the cheap ops that lead to it, unless it follows a collective not of this kind."""
     schedule, after = Schedule(graph), collections.defaultdict[int, list[Node]](list)
     ready: dict[Node, int] = {}  # the position after which it can be done
     following: set[Node] = set()  # collectives, and the cheap ops on their results
     for position, node in enumerate(graph.nodes):
         needs, ready[node] = schedule.needs[node], position
-        if node.collective or (node in schedule.cheap and not following.isdisjoint(needs)):
+        if (node.collective and node.collective.kind != up_to) or (node in schedule.cheap and not following.isdisjoint(needs)):
             following.add(node)
         if (node in schedule.cheap or _is_reduction(node)) and following.isdisjoint(needs):
             ready[node] = max((ready[need] for need in needs), default=-1)
