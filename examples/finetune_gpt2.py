@@ -6,6 +6,7 @@ torchrun --nproc-per-node 4 examples/finetune_gpt2.py         # four processes
 
 import argparse
 import collections
+import copy
 import sys
 import time
 from collections.abc import Callable
@@ -67,6 +68,21 @@ def batches(tokens: list[int], steps: int, length: int) -> torch.Tensor:
     return torch.tensor(tokens)[torch.arange(steps * BATCH * length) % len(tokens)].view(steps, BATCH, length)
 
 
+def trainer(model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    """An ordinary training step. It knows nothing of the mesh."""
+    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.5)
+
+    def step(ids: torch.Tensor) -> torch.Tensor:
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 10.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL, help="a GPT-2 checkpoint: its name or folder")
@@ -86,34 +102,25 @@ def main() -> None:
     say(f"Loading {options.model} ...")
     model, tokens = load(options.model, text, say)
     data = batches(tokens, options.steps, min(LENGTH, model.config.n_positions))
-    weights = {name: weight.detach() for name, weight in model.named_parameters()}
-
-    def train_step(params: dict[str, torch.Tensor], ids: torch.Tensor) -> tuple[Any, torch.Tensor]:
-        """Plain torch: it knows nothing of the mesh."""
-        loss_of = lambda p: torch.func.functional_call(model, p, (ids,), {"labels": ids}).loss
-        grads, loss = torch.func.grad_and_value(loss_of)(params)
-        return {name: params[name] - RATE * grads[name] for name in params}, loss
-
-    specs = hp.specs_by_name(weights, PLAN)
-    sharded_step = hp.jit(hp.shard(mesh, in_specs=(specs, P("dp")), out_specs=(specs, P()))(train_step))
-    params = hp.distribute(weights, mesh, specs)
+    reference = trainer(copy.deepcopy(model)) if mesh.is_main else None
+    sharded_step = hp.jit(trainer(hp.distribute_module(model, mesh, PLAN)))
 
     say(f"Training on {len(tokens):,} tokens, on {mesh}. The first step traces.\n")
     say("step    hp loss  torch loss  difference  hp seconds")
-    reference, worst = weights, 0.0
+    worst = 0.0
     for step, ids in enumerate(data, 1):
         began = time.perf_counter()
         with hp.record() as log:
-            params, loss = sharded_step(params, ids)
+            loss = sharded_step(hp.distribute(ids, mesh, P("dp")))
         seconds = time.perf_counter() - began
-        if mesh.is_main:
-            reference, want = train_step(reference, ids)
+        if reference:
+            want = reference(ids)
             difference = abs(loss.item() - want.item())
             worst = difference if not difference <= worst else worst
             say(f"{step:4} {loss.item():10.6f} {want.item():11.6f} {difference:11.1e} {seconds:11.1f}")
 
-    mine = sum(hp.local_shards(weight)[0].nbytes for weight in params.values())
-    say(f"\nParameters: {mine / 1e6:.1f} MB a rank, of {sum(w.nbytes for w in weights.values()) / 1e6:.1f} MB.")
+    mine = sum(hp.local_shards(weight)[0].nbytes for weight in model.parameters())
+    say(f"\nParameters: {mine / 1e6:.1f} MB a rank, of {sum(w.nbytes for w in model.parameters()) / 1e6:.1f} MB.")
     say(f"One step has {len(log.collectives)} collectives and {len(log.fallbacks)} fallbacks:")
     groups = collections.defaultdict(list)
     for collective in log.collectives:

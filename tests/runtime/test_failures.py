@@ -105,6 +105,20 @@ total(x) if mesh.is_main else os._exit(0)
     assert "ShardingError: rank 0 gave up on a collective for a compiled program" in error_of_rank_0(tmp_path, program)
 
 
+def test_one_rank_alone_may_not_read_a_gradient_that_is_still_awaited(tmp_path):
+    program = """
+import os, torch, hp
+os.environ["HP_TIMEOUT"] = "6"
+torch.manual_seed(0)
+model, mesh = torch.nn.Linear(4, 4), hp.Mesh((2,), ("x",))
+hp.distribute_module(model, mesh, hp.fsdp(model, "x"))
+if mesh.is_main:
+    model.weight.register_post_accumulate_grad_hook(lambda p: print(hp.local_shards(p.grad)))
+model(hp.distribute(torch.ones(2, 4), mesh, hp.P("x"))).sum().backward()
+"""
+    assert "job.py:8 reads a gradient that has yet to be reduced" in error_of_rank_0(tmp_path, program)
+
+
 def test_generators_may_differ_while_nothing_is_drawn(gloo):
     plain = torch.randn(3, 2, 4, 8)
     x = put(plain, "x", mesh=hp.Mesh((4,), ("x",), ranks=(1, 0, 2, 3)))

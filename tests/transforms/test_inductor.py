@@ -1,6 +1,8 @@
 """`compile=True` gives torch's answer where Inductor by itself would give another, or none."""
 
 import contextlib
+import copy
+import re
 from unittest import mock
 
 import pytest
@@ -11,6 +13,8 @@ import hp
 from hp import P
 from hp.compat import private
 from hp.graph.executors import inductor
+from hp.runtime import adjacent
+from hp.transforms.jit import jitted
 from tests.helpers import assert_equal, put, square
 
 compiled = hp.jit(compile=True)
@@ -135,3 +139,66 @@ def test_an_error_of_hp_while_it_prepares_the_graph_is_not_blamed_on_inductor():
     ):
         for _ in range(3):
             staged(x)
+
+
+class Projections(torch.nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (torch.nn.Linear(8, width, bias=bias) for width in (8, 4, 4, 8))
+
+    def forward(self, x):
+        v, q, k = self.v(x), self.q(x), self.k(x)
+        return self.out(q.view(-1, 8).sin() * torch.cat([k, v], -1))
+
+
+@pytest.mark.filterwarnings("error:hp.jit")
+@pytest.mark.parametrize("bias", [False, True])
+def test_matmuls_that_share_an_input_run_as_one_on_the_weights_themselves(bias):
+    plain, x = Projections(bias), torch.randn(5, 8)
+    model = hp.distribute_module(copy.deepcopy(plain), hp.Mesh((2,), ("x",)), {r"^[qkv]\.": P("x")})
+    staged, cat = compiled(model), mock.Mock(wraps=torch.cat)
+    products = lambda text: len(re.findall(r"= aten\.(add)?mm\.", text.partition("def backward")[0]))
+    assert products(str(staged.program(x))) == products(str(hp.jit(model).program(x))) - 2 * 2  # on each of two ranks
+    for step in range(3):
+        with mock.patch.object(adjacent, "torch", mock.Mock(cat=cat)):
+            staged(x).square().sum().backward()
+        plain(x).square().sum().backward()
+        assert_equal([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+        assert cat.called == (step == 2)
+        for module in (model, plain):
+            module.q.weight.data.mul_(0.5)
+            if step == 1:  # it no longer lies beside the others
+                module.k.weight.data = module.k.weight.data + 1
+
+
+@pytest.mark.parametrize("kind", ["all_reduce", "all_gather"])
+def test_a_compiled_collective_overlaps_with_other_work(gloo, kind):
+    def fn(x, w, other):
+        moved = hp.reshard(x @ w if kind == "all_reduce" else w, P())
+        return (other @ other).sum() * moved
+
+    plain = torch.randn(4, 8), torch.randn(8, 4), torch.randn(3, 3)
+    sharded, staged = (put(plain[0], None, "x"), put(plain[1], "x"), put(plain[2])), compiled(fn)
+    assert_equal(staged(*sharded), fn(*plain))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        staged(*sharded)
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    is_its_own = lambda name: name.startswith("_c10d_functional::") or name == "hp::as_it_is"
+    order = [
+        e.name
+        for e in events
+        if (is_its_own(e.name) and not (e.cpu_parent and is_its_own(e.cpu_parent.name)))
+        or (e.name == "aten::mm" and e.input_shapes[0] == [3, 3])
+    ]
+    assert len(order) == 3 and order[1] == "aten::mm"
+
+
+def test_a_function_is_compiled_only_so_often(monkeypatch):
+    built = mock.Mock(return_value=None)
+    monkeypatch.setattr(inductor, "build", built)
+    monkeypatch.setattr(jitted, "MOST_TRACES", 2)
+    staged = compiled(lambda x: x + 1)
+    with pytest.warns(UserWarning, match="without compiling"):
+        for size in range(1, 6):
+            assert_equal(staged(put(torch.zeros(size), "x")), torch.ones(size))
+    assert built.call_count == 2

@@ -34,7 +34,9 @@ def _started_early(graph: Graph, up_to: str = "") -> Graph:
     following: set[Node] = set()  # collectives, and the cheap ops on their results
     for position, node in enumerate(graph.nodes):
         needs, ready[node] = schedule.needs[node], position
-        if (node.collective and node.collective.kind != up_to) or (node in schedule.cheap and not following.isdisjoint(needs)):
+        if (node.collective and node.collective.kind != up_to) or (
+            node in schedule.cheap and not following.isdisjoint(needs)
+        ):
             following.add(node)
         if (node in schedule.cheap or _is_reduction(node)) and following.isdisjoint(needs):
             ready[node] = max((ready[need] for need in needs), default=-1)
