@@ -9,7 +9,7 @@ import torch
 from hp.compat import private
 from hp.graph.program import Var, mapped
 
-_MOST = 4096
+_MOST = 2048
 _PLAIN_DATA = (bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 

@@ -185,7 +185,7 @@ def check_spec(mesh: Mesh, spec: Any) -> None:
             raise ShardingError(f"{spec} uses the axis {axis!r} twice. Give each axis to one dim, or to `partial`.")
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2048)
 def _resolved(mesh: Mesh, shape: tuple[Any, ...], spec: P, dtype: torch.dtype) -> Layout:
     if len(spec) > len(shape):
         raise ShardingError(

@@ -35,7 +35,7 @@ class Hop(NamedTuple):
         return _nbytes(self)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _nbytes(hop: Hop) -> int:
     ranks, size = hop.source.mesh.count(hop.axes), hop.target.shard_bytes
     if hop.kind == "all_reduce":
@@ -47,7 +47,7 @@ def _nbytes(hop: Hop) -> int:
     return boxes.most_lacking(hop.source, hop.target) * hop.source.dtype.itemsize
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2048)
 def route(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, ...]]:
     """The hops that fetch and reduce, whose result is worth remembering; and the hops after them."""
     mesh, hops = source.mesh, list[Hop]()

@@ -59,6 +59,6 @@ class Operand(Frozen):
         return 1 + sum((size - 1) * step for size, step in zip(shape, self.stride)) if math.prod(shape) else 0
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _dense(layout: Layout, order: tuple[int, ...], device: torch.device) -> Operand:
     return Operand(layout, dense_strides(layout.shape, order), device)

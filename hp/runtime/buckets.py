@@ -8,7 +8,7 @@ from hp.layout.moves import Hop
 from hp.runtime.record import Collective
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def key_of(hop: Hop) -> Hashable:
     """Equal for hops that can share a bucket. A gather moves bytes, so its members' dtypes may differ."""
     if hop.kind == "all_gather":

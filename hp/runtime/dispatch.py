@@ -19,7 +19,7 @@ from hp.runtime.runners.call import Call, Run
 from hp.runtime.tensor import ShardedTensor
 from hp.runtime.value import Plain, Value
 
-MOST_CALLS = 1 << 15
+MOST_CALLS = 1 << 13  # of about 6 KB each. A transformer makes a hundred for each sequence length
 _default_dtype = torch.get_default_dtype
 
 

@@ -120,7 +120,7 @@ def _scattered(x: Any, gathered: tuple[Operand, ...], node: Any) -> Any:
     return x
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _scattered_layout(grad: Operand, gathered: Operand) -> Layout | None:
     """Where the gradient belongs, if it is that of the operand."""
     mine, theirs = grad.layout, gathered.layout

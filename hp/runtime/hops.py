@@ -63,7 +63,7 @@ def _traced(move: Move, entry: Collective) -> Value:
     return Value(move.value.operand.moved(move.hop.target), _in_own_order(arrived, move.order))
 
 
-_permuted = functools.lru_cache(maxsize=4096)(Hop.permuted)
+_permuted = functools.lru_cache(maxsize=1024)(Hop.permuted)
 
 
 def _in_memory_order(move: Move) -> tuple[Hop, Shards]:

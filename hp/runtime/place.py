@@ -43,7 +43,7 @@ def layout_for(x: torch.Tensor, mesh: Mesh, spec: Any) -> Layout:
     return (_remembered if isinstance(spec, P) else Layout)(mesh, x.shape, spec, x.dtype)
 
 
-_remembered = functools.lru_cache(maxsize=4096)(Layout)
+_remembered = functools.lru_cache(maxsize=1024)(Layout)
 
 
 def plain_tensors(tree: Any, path: str) -> list[tuple[str, torch.Tensor]]:

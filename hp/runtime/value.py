@@ -142,7 +142,7 @@ def count_write(tensor: torch.Tensor) -> None:
     storage.hp_writes = getattr(storage, "hp_writes", 0) + 1
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def plain_operand(
     mesh: Mesh, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Operand:
@@ -155,7 +155,7 @@ def blank(operand: Operand, like: torch.Tensor) -> Value:
     return Value(operand, tuple([like.new_empty_strided(*form, dtype=dtype) for form in shard_forms(operand)]))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def shard_forms(operand: Operand) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """The shape and strides of each dense shard."""
     layout = operand.layout

@@ -87,7 +87,7 @@ class Weight(NamedTuple):
         return bool(parameter and self.writes in (None, (parameter.memory.writes, value.memory.writes)))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _gather(source: Layout, target: Layout) -> Hop | None:
     """The move between the two, if it only makes the tensor whole along some axes."""
     settling, rest = route(source, target)
@@ -95,7 +95,7 @@ def _gather(source: Layout, target: Layout) -> Hop | None:
     return rest[0] if is_gather and source.without(rest[0].axes) is target else None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _gather_over(axes: tuple[str, ...], layout: Layout, dtype: torch.dtype) -> Hop | None:
     source = layout.replace(dtype=dtype)
     hop = _gather(source, source.without(axes))

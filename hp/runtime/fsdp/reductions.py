@@ -55,7 +55,7 @@ def is_awaited(value: Value) -> bool:
     return bool(value.memory.link and value.memory.link.arrive)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _kinds(source: Layout, target: Layout) -> set[str]:
     """Those of the move's collectives, if it only reduces, and leaves the tensor split."""
     settling, rest = route(source, target)

@@ -58,6 +58,6 @@ def _on_shards(op: Any, rest: Args, kwargs: Kwargs, made: Operand, gathered: Val
     return Value(_whole_along(made, axes), tuple([op(shard, *rest, **kwargs) for shard in gathered.shards]))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _whole_along(operand: Operand, axes: tuple[str, ...]) -> Operand:
     return operand.moved(operand.layout.without(axes))
