@@ -5,8 +5,8 @@ import sys
 import torch
 
 from hp import ops
-from hp.compat import patches
-from hp.models import replace
+from hp.compat import patches, private
+from hp.models import precision, replace
 from hp.ops import rules, table
 from hp.runtime import dispatch, first_call, tensor
 from hp.runtime.adapters import functions, one_hot, optimizers, sequences
@@ -30,8 +30,9 @@ def connect() -> None:
     vars(ops)["__getattr__"] = op_layouts.by_name
 
     tensor.ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
+    private.hide_from_compiler(dispatch.dispatch)
     first_call.in_shard_map = per_rank.PerRank
-    for module in (functions, one_hot, sequences, between_results):
+    for module in (functions, one_hot, sequences, between_results, precision):
         tensor.OVERRIDES.update(module.OVERRIDES)
     for function in (torch.autograd.grad, torch.autograd.backward):
         tensor.OVERRIDES[function] = between_results.differentiating(replace.checking(function))

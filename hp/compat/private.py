@@ -107,16 +107,23 @@ def fake(
     return new
 
 
+def hide_from_compiler(function: Any) -> None:
+    """Have torch.compile run the function as it is, with all that it calls."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
+def is_under_torch_compile() -> bool:
+    return _C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
 class QuickMode(TorchDispatchMode):
     """A mode that torch.compile leaves alone, without the wrapper that torch would put around each of its calls."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        if "__torch_dispatch__" not in vars(cls):
-            return False
-        frames = _C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+        if "__torch_dispatch__" in vars(cls):
+            hide_from_compiler(cls.__torch_dispatch__)
         return False
 
     def again(self, run: Callable[..., Any], *args: Any) -> Any:
@@ -290,6 +297,19 @@ def is_in_a_backward_hook() -> bool:
 def has_saved_tensor_hooks() -> bool:
     """As inside an activation checkpoint."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_checkpointing() -> bool:
+    """Inside a checkpoint with use_reentrant=False, or its recomputation."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+
+
+def run_last(module: torch.nn.Module, hook: Any) -> None:
+    """One of its forward hooks."""
+    hooks: Any = module._forward_hooks
+    if next(reversed(hooks.values())) is not hook:
+        hooks.move_to_end(next(key for key, other in hooks.items() if other is hook))
 
 
 # torch 2.13 renamed these two, and warns of the old names.

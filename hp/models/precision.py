@@ -1,7 +1,9 @@
 """Mixed precision: while a module is called, its parameters read as casts, whose gradients are summed in one dtype."""
 
+import collections
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,14 +11,14 @@ from torch import nn
 
 from hp import trees
 from hp.compat import private
-from hp.errors import ShardingError
-from hp.runtime.context import Outermost
-from hp.runtime.gradients import to_parameter
-from hp.runtime.tensor import layout_or_none
+from hp.errors import ShardingError, user_line
+from hp.runtime.accumulation import to_parameter
+from hp.runtime.context import Outermost, state
+from hp.runtime.tensor import ShardedTensor, layout_or_none
 
 
 class _Cast(torch.autograd.Function):
-    """`hp.runtime.gradients` knows its node by `reduce_dtype`, and leaves the gradient pending until it gets there."""
+    """`hp.runtime.accumulation` knows its node by `reduce_dtype`, and leaves the gradient pending until it gets there."""
 
     generate_vmap_rule = True
 
@@ -27,10 +29,18 @@ class _Cast(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         x, ctx.param_dtype, ctx.reduce_dtype = inputs
-        ctx.layout, ctx.dtype = layout_or_none(x), x.dtype
+        ctx.layout, ctx.dtype, ctx.has_run = layout_or_none(x), x.dtype, False
+        ctx.memory = x._value.memory if type(x) is ShardedTensor and x.dtype != ctx.param_dtype else None
+        ctx.writes = ctx.memory and ctx.memory.writes
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        if ctx.has_run and ctx.memory and ctx.memory.writes != ctx.writes and not state.tracer:
+            raise ShardingError(
+                f"this backward pass ({user_line()}) goes through a parameter's cast to param_dtype that an earlier "
+                "forward has kept, and the parameter has changed since. Read the parameter afresh in each forward."
+            )
+        ctx.has_run = True
         return to_parameter(grad, ctx.layout, ctx.dtype, ctx.reduce_dtype), None, None
 
     @staticmethod
@@ -48,6 +58,25 @@ def _writes(x: torch.Tensor) -> Any:
 _calls: Outermost[dict[Any, tuple[str, torch.Tensor, torch.Tensor, Any, Any]]] = Outermost()
 
 
+class _History(threading.local):
+    def __init__(self) -> None:
+        # For each recent call that no checkpoint was around: the numbers of the nodes of autograd's that it made.
+        self.calls: collections.deque[range] = collections.deque(maxlen=1024)
+        self.first: int | None = None  # of the call under way
+
+
+_history = _History()
+
+
+def _shows_casts() -> bool:
+    """During a call, and where a checkpoint computes again some part of one."""
+    if _calls.current() is not None:
+        return True
+    if (node := private.current_node()) is None or not torch.is_grad_enabled():
+        return False
+    return any(private.sequence_nr(node) in made for made in reversed(_history.calls))
+
+
 class Parameters(dict[str, Any]):
     """A module's table of parameters. Nothing is swapped, so other threads and the optimizer see the real ones."""
 
@@ -55,10 +84,10 @@ class Parameters(dict[str, Any]):
     reduce_dtype: torch.dtype | None
 
     def __getitem__(self, name: str) -> Any:
-        x, casts = dict.__getitem__(self, name), _calls.current()
-        is_recomputing = private.current_node() is not None and torch.is_grad_enabled()
-        if x is None or (casts is None and not is_recomputing) or not x.is_floating_point():
+        x = dict.__getitem__(self, name)
+        if x is None or not _shows_casts() or not x.is_floating_point():
             return x
+        casts = _calls.current()
         found = casts.get(key := (id(x), torch.is_grad_enabled())) if casts is not None else None
         if found and (found[3] == _writes(x) or found[2].dtype == x.dtype):
             return found[2]
@@ -72,20 +101,49 @@ class Parameters(dict[str, Any]):
 
     def __setitem__(self, name: str, x: Any) -> None:
         """Code that swaps parameters, as `functional_call` does, puts back what it has read."""
-        originals = (original for _, original, cast, *_ in (_calls.current() or {}).values() if cast is x)
-        dict.__setitem__(self, name, next(originals, x))
+        dict.__setitem__(self, name, _original(x))
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
-        return ((name, self[name]) for name in self) if _calls.current() is not None else dict.items(self)  # type: ignore[return-value]
+        return ((name, self[name]) for name in self) if _shows_casts() else dict.items(self)  # type: ignore[return-value]
+
+
+def _original(x: Any) -> Any:
+    """The parameter, if `x` is its cast for the call under way."""
+    casts = _calls.current()
+    return next((original for _, original, cast, *_ in casts.values() if cast is x), x) if casts else x
+
+
+def _on_the_original(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(x: torch.Tensor, *args: Any) -> Any:
+        if (original := _original(x)) is not x and state.tracer:
+            state.tracer.policy.inexact("uses a parameter's .grad inside the forward of a module with mixed precision")
+        return method(original, *args)
+
+    return run
+
+
+# A forward may run a backward of its own, and then clip the gradients of `self.parameters()`.
+_grad: Any = torch.Tensor.grad
+OVERRIDES = {method: _on_the_original(method) for method in (_grad.__get__, _grad.__set__)}
 
 
 def _enter(module: nn.Module, args: Any) -> None:
     if _calls.current() is None:
+        if private.is_under_torch_compile():
+            raise ShardingError(
+                "torch.compile would not see the casts for param_dtype or reduce_dtype. Use hp.jit(compile=True)."
+            )
         _calls.enter(sys._getframe(1), {})
+        _history.first = None if private.is_checkpointing() else private.next_sequence_nr()
+        private.run_last(module, _leave)
 
 
 def _leave(module: nn.Module, args: Any, out: Any) -> None:
-    for name, x, cast, _, before in (_calls.leave(sys._getframe(1)) or {}).values():
+    if (casts := _calls.leave(sys._getframe(1))) is None:
+        return
+    if _history.first is not None and (made := range(_history.first, private.next_sequence_nr())):
+        _history.calls.append(made)
+    for name, x, cast, _, before in casts.values():
         now = _writes(cast)
         is_replaced = isinstance(now, tuple) and now[0].memory is not before[0].memory
         if is_replaced or (now != before and cast.dtype != x.dtype):
@@ -124,7 +182,9 @@ def mix_precision(module: nn.Module, param_dtype: torch.dtype | None, reduce_dty
         private.remove_hooks(inner, lambda hook: hook in (_enter, _leave) or isinstance(hook, _CastingInputs))
         if own := private.parameter_table(inner):
             private.set_parameter_table(inner, table := Parameters(own))
-            table.param_dtype, table.reduce_dtype = param_dtype, reduce_dtype
+            # A batch norm's weights must have the dtype of its statistics, and its kernels take a narrower input.
+            table.param_dtype = None if hasattr(inner, "running_mean") else param_dtype
+            table.reduce_dtype = reduce_dtype
         if next(inner.parameters(), None) is not None:
             inner.register_forward_pre_hook(_enter, prepend=True)
             inner.register_forward_hook(_leave, always_call=True)

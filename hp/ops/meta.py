@@ -19,7 +19,7 @@ _one_thread = threading.RLock()  # a fake mode keeps what it has entered in itse
 
 # Ops whose meta kernel is off: fn(what the meta kernel returned, the arguments by name) -> the right results.
 MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
-# Likewise, but by the arguments that are no tensors alone, so that they serve for each rank's own kernels too.
+# Likewise, but by dtypes and the arguments that are no tensors alone, so they serve for each rank's kernels too.
 STATIC_MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
 # Ops whose meta kernel refuses valid calls: fn(the arguments by name) -> the results, for those too large to probe.
 STAND_INS: dict[Op, Callable[[Kwargs], Any]] = {}

@@ -31,6 +31,10 @@ class Operand(Frozen):
         stride = dense_strides(layout.shape) if stride is None else tuple(stride)
         return cls._intern(layout=layout, stride=stride, device=as_reported(device or layout.mesh.device))
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
     @functools.cached_property
     def order(self) -> tuple[int, ...]:
         """The dims from major to minor in memory. One of size 1, or an expanded one, stays in its place."""

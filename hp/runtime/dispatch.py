@@ -12,7 +12,7 @@ from hp.compat.private import Op
 from hp.layout import Mesh
 from hp.ops import planner
 from hp.ops.schema import Args, Schema, results, schema_of
-from hp.runtime import gradients
+from hp.runtime import accumulation, gradients
 from hp.runtime.adapters import c10d
 from hp.runtime.first_call import first_run
 from hp.runtime.runners.call import Call, Run
@@ -40,7 +40,7 @@ def _facts_of(dispatched: Op) -> _Facts:
     rule = planner.rule_for(op)
     loose = frozenset(schema.numeric if rule and rule.any_number else ())
     integers = frozenset(i for i, kind in enumerate(schema.types.values()) if kind in ("int", "List[int]", "bool"))
-    return _Facts(dispatched, schema, loose, integers, op in gradients.SUMMING, bool(rule and rule.wants("like")))
+    return _Facts(dispatched, schema, loose, integers, op in accumulation.SUMMING, bool(rule and rule.wants("like")))
 
 
 _facts: dict[int, _Facts] = {}
@@ -79,7 +79,7 @@ def dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Any = None)
     # In backward, an op may depend on the node of autograd's that runs it.
     forward: Any = ()
     if facts.sums_gradients and (node := private.current_node()) is not None:
-        if (done := gradients.summed(node, op, args, kwargs)) is not NotImplemented:
+        if (done := accumulation.summed(node, op, args, kwargs)) is not NotImplemented:
             return done
     if facts.wants_like and (node := private.current_node()) is not None:
         key.append(forward := gradients.forward_of(node).split)

@@ -127,3 +127,48 @@ def test_a_norm_does_not_widen_the_all_reduce_before_it():
     x, w = hp.distribute((torch.ones(4, 8, dtype=BF16), torch.ones(8, 16, dtype=BF16)), line(), (P(None, "x"), P("x")))
     _, log = traffic(lambda: (y := x @ w).float().pow(2).mean(-1, keepdim=True) + y)
     assert kinds(log) == ["all_reduce"] and log.collectives[0].nbytes == 2 * 3 * (4 * 16 * 2) // 4
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_outside_the_module_sees_the_parameter_itself_both_times(reentrant):
+    plain, x = network(), torch.randn(8, 12, requires_grad=True)
+    model = hp.distribute_module(copy.deepcopy(plain), line(), {}, param_dtype=BF16)
+    model(torch.ones(2, 8))
+    for module in (model, plain):
+        loss = lambda x, head=module[2]: (x.to(head.weight.dtype) @ head.weight.T).float().square().sum()
+        checkpoint(loss, x, use_reentrant=reentrant).backward()
+    assert_equal(model[2].weight.grad, plain[2].weight.grad)
+
+
+def test_a_forward_may_clip_its_own_gradients_but_not_keep_a_cast():
+    class Learner(nn.Linear):
+        def forward(self, x, keeps=False):
+            self.kept = vars(self).get("kept", [self.weight]) if keeps else [self.weight]
+            (x @ self.kept[0].T).sum().backward()
+            return nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+    model = hp.distribute_module(Learner(4, 1, bias=False), line(), {}, param_dtype=BF16)
+    assert_equal((model(torch.ones(2, 4)), model.weight.grad), (torch.tensor(4.0), torch.full((1, 4), 0.5)))
+    model.weight.data.add_(1)
+    with pytest.raises(hp.ShardingError, match="an earlier forward has kept"):
+        model(torch.ones(2, 4), keeps=True)
+
+
+def test_a_batch_norm_and_a_later_hook_work():
+    plain, x = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)), torch.randn(8, 8)
+    model = hp.distribute_module(copy.deepcopy(plain), line(), hp.fsdp(plain, "x"), param_dtype=BF16)
+    for module in (model, plain):
+        module.register_forward_hook(lambda module, _, out: out @ module[0].weight)
+    assert_equal(model(hp.distribute(x, line(), P("x"))).float(), plain(x), rtol=0.05, atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_compile_is_refused():
+    model = hp.distribute_module(network(), line(), {}, param_dtype=BF16)
+    with pytest.raises(hp.ShardingError, match="Use hp.jit"):
+        torch.compile(model, backend="eager")(torch.ones(2, 8))
+
+
+def test_a_norm_of_a_narrower_input_can_be_traced():
+    norm, x = nn.LayerNorm(13), torch.randn(9, 13).to(BF16)
+    assert_equal(hp.jit(norm)(hp.distribute(x, line(), P("x"))), norm(x))

@@ -271,9 +271,43 @@ def with_a_graph_left(model, optimizer):
     return lambda x: [usual(model, optimizer)(x), model(x)]
 
 
+def holding_state(model, optimizer):
+    entries = optimizer.state[model.first.bias]
+    return lambda x: [usual(model, optimizer)(x), entries.get("exp_avg")]
+
+
+def with_a_passing_rate(model, optimizer):
+    group = optimizer.param_groups[0]
+
+    def step(x):
+        group["lr"] *= 2
+        usual(model, optimizer)(x)
+        group["lr"] /= 2
+
+    return step
+
+
+def keeping_a_gradient(model, _):
+    def step(x):
+        (hidden := model.first(x)).retain_grad()
+        hidden.sin().sum().backward()
+        return hidden
+
+    return step
+
+
+def through_an_outer_graph(model, _):
+    doubled = model.first.bias * torch.tensor(2.0)
+    return lambda x: doubled.backward(torch.ones(7), retain_graph=True)
+
+
 @pytest.mark.parametrize(
     "make, cause",
     [
+        (holding_state, "holds state"),
+        (with_a_passing_rate, "around an optimizer's step"),
+        (keeping_a_gradient, "keeps its gradient"),
+        (through_an_outer_graph, "no leaf"),
         (with_a_closure, "closure"),
         (setting_the_rate, "'lr'"),
         (reading_state, "'state' after a step"),
@@ -301,6 +335,45 @@ def test_parameters_and_inputs_may_be_arguments():
     jitted(other, sharded.detach().requires_grad_(), ours)
     assert other.grad is not None
     assert_equal(w, plain)
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, weight, rounded: rounded.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, None))
+
+
+@pytest.mark.parametrize("backward_is_inside", [True, False])
+def test_a_parameter_that_no_op_reads_gets_its_gradient(backward_is_inside):
+    mesh, plain, x = hp.Mesh((2,), ("x",)), torch.randn(4), torch.randn(4)
+    weight, rounded = hp.distribute((plain, plain.round()), mesh, P("x"))
+    weight.requires_grad_()
+    loss = lambda x: (StraightThrough.apply(weight, rounded) * x).sum()
+    hp.jit(lambda x: loss(x).backward())(x) if backward_is_inside else hp.jit(loss)(x).backward()
+    assert_equal(weight.grad, x)
+
+
+def test_a_result_may_come_back_as_an_argument_that_is_detached():
+    def make(model, optimizer):
+        def step(x, state):
+            (state := model.first(x).sum(0) + state.detach()).square().sum().backward()
+            return state
+
+        return step
+
+    twins = Twins(make)
+    x, states = torch.randn(5, 6), [torch.zeros(7)] * 2
+    for _ in range(3):
+        states = [twins.step(x, states[0]), twins.plain(x, states[1])]
+    assert_equal((states[0], everything(*twins.sides[0])), (states[1], everything(*twins.sides[1])))
+
+
+def test_an_optimizer_that_clears_the_gradients_which_are_read_later_is_an_error():
+    def make(model, optimizer):
+        optimizer.register_step_post_hook(lambda *_: model.zero_grad())
+        return lambda x: [model(x).backward(), optimizer.step(), model.first.bias.grad]
+
+    with pytest.raises(hp.ShardingError, match="has replaced a tensor's .data or .grad"):
+        Twins(make)()
 
 
 def test_a_loss_has_no_graph_left():

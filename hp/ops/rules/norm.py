@@ -10,7 +10,7 @@ from hp.compat import patches
 from hp.compat.private import Op
 from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Run, Steps, dims, wrap_dim
-from hp.ops.meta import MENDS
+from hp.ops.meta import STATIC_MENDS
 from hp.ops.rules.helpers.forms import check_floating, crosses, dense_call, settled
 from hp.ops.rules.helpers.slabs import beside, mapped, sums, widened
 from hp.ops.schema import Kwargs, schema_of
@@ -289,16 +289,16 @@ def _mend_statistics(out: Any, bound: Kwargs) -> Any:
     if out[0].device.type != "cpu":
         return out
     names = ("weight", "bias", "running_mean", "input")
-    dtype = next(bound[name].layout.dtype for name in names if bound.get(name) is not None)
+    dtype = next(bound[name].dtype for name in names if bound.get(name) is not None)
     saved = (t.new_empty(t.shape if bound.get("training", True) else 0, dtype=dtype) for t in out[1:3])
     return out[0], *saved, *out[3:]
 
 
 for _name in "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit".split():
-    MENDS[getattr(aten, _name).default] = _mend_statistics
+    STATIC_MENDS[getattr(aten, _name).default] = _mend_statistics
 # Some versions' meta kernel gives the input's gradient the parameters' dtype.
-MENDS[aten.native_group_norm_backward.default] = lambda out, bound: (
-    out[0] if out[0] is None else out[0].to(bound["input"].layout.dtype),
+STATIC_MENDS[aten.native_group_norm_backward.default] = lambda out, bound: (
+    out[0] if out[0] is None else out[0].to(bound["input"].dtype),
     *out[1:],
 )
 

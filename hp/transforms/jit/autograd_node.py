@@ -10,8 +10,8 @@ import torch
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.runtime import aliasing
+from hp.runtime.accumulation import has_pending_grad
 from hp.runtime.context import state
-from hp.runtime.gradients import has_pending_grad
 from hp.runtime.reshard import move
 from hp.runtime.tensor import ShardedTensor, layout_or_none, wrap
 from hp.runtime.value import Value

@@ -22,7 +22,7 @@ from hp.transforms.jit.arguments import autocasts
 from hp.transforms.jit.eagerly import Obstacle, Unreplayable
 from hp.transforms.jit.python_state.observer import Observer
 from hp.transforms.jit.python_state.reach import Reach
-from hp.transforms.jit.python_state.slots import Slot
+from hp.transforms.jit.python_state.slots import Slot, same
 from hp.transforms.jit.python_state.watch import Watch
 from hp.transforms.jit.seeds import Seeds
 from hp.transforms.jit.step.deferred import METHODS, Deferred
@@ -83,7 +83,8 @@ class _Calls(TorchFunctionMode):
 
     def _backward(self, func: Any, roots: Any, grads: Any = None, *args: Any, **kwargs: Any) -> None:
         options = dict(zip(("retain_graph", "create_graph"), args)) | kwargs
-        ends = [x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in results(roots)]
+        ends = [roots] if isinstance(roots, torch.autograd.graph.GradientEdge) else roots
+        ends = list(ends) if isinstance(ends, list | tuple) else [ends]
         self.policy.grads.before_backward(ends, bool(options.get("retain_graph") or options.get("create_graph")))
         with torch.autograd.set_multithreading_enabled(False):  # the observer sees this thread only
             # A sharded tensor's own method keeps the overrides on.
@@ -159,6 +160,7 @@ class JitPolicy(Policy):
         self.grads = Grads(self.tracer.stand_ins, self.cannot_replay)
         self.stretches = Stretches(self.tracer, self.grads)
         self.deferred = Deferred(self.watch, self.grads, self._cut)
+        self._writes_at_cuts: list[list[Any]] = []
         self._modes: Any = None  # the caller's, while the function itself runs
 
     @property
@@ -174,6 +176,21 @@ class JitPolicy(Policy):
             self.cannot_replay(f"calls {call} in a backward pass, or under an autocast or a strict=True of its own")
         with self.outside_users_code():
             self.stretches.cut(call, updated)
+            self._writes_at_cuts.append(self._writes())
+
+    def _writes(self) -> list[Any]:
+        """What the function has changed of Python's state so far, and to what."""
+        slots = filter(self.watch.is_write, self.watch.changed())
+        return [item for slot in slots for item in (slot, *slot.held())]
+
+    def check_deferred_calls(self) -> None:
+        """After the function has returned. A replay makes them on Python's state as it is now."""
+        self.deferred.check_unseen()
+        now = self._writes() if self._writes_at_cuts else []
+        for then in self._writes_at_cuts:
+            if len(then) != len(now) or not all(map(same, then, now)):
+                slot = next(item for item in (*then, *now) if isinstance(item, Slot))
+                self.give_up(f"changes {slot.change() or slot.name!r} around an optimizer's step")
 
     def is_same(self, a: torch.Tensor, b: torch.Tensor) -> bool:
         """Whether two tensors show the same memory alike."""
@@ -234,6 +251,8 @@ class JitPolicy(Policy):
     def check(self, op: Any, args: Any, kwargs: Any) -> None:
         if self.tracer.open:
             return
+        if type(node := private.current_node()) is private.AccumulateGrad:
+            self.grads.check_expected(node.variable)
         if op.namespace == "c10d":
             self.cannot_replay("calls torch.distributed")
         if op.namespace == "aten" and schema_of(op).name.endswith("_") and torch.is_grad_enabled():

@@ -75,6 +75,8 @@ def trace(policy: JitPolicy, fn: Callable[..., Any], call: Any, given: Descripti
         policy.grads.know_arguments(given.tensors, inner)
         out = _run(policy, fn, call, dict(zip(map(id, given.tensors), inner)))
         rebuild, made = _results(policy, out)
+        if not policy.is_step:
+            _capture_leaves(policy, made)
         inputs = [*inner, *(x for x, _ in tracer.captured.values())]
         # Some writes leave the version alone, such as batch norm's to the statistics that its backward saves.
         pairs = zip([*counts, *tracer.stand_ins.versions.values()], versions(inputs))
@@ -96,9 +98,19 @@ def trace(policy: JitPolicy, fn: Callable[..., Any], call: Any, given: Descripti
     return traced
 
 
+def _capture_leaves(policy: JitPolicy, made: list[torch.Tensor]) -> None:
+    with private.no_torch_function_at_all():
+        leaves = policy.grads.leaves_behind([x.grad_fn for x in made if not policy.is_outer(x)])
+    for leaf in leaves:
+        policy.tracer.stand_ins.adopt(leaf)
+
+
 def _end_step(policy: JitPolicy, made: list[torch.Tensor], live: list[bool]) -> None:
     if not all(policy.grads.is_spent(x) for x, is_live in zip(made, live) if is_live):
         policy.give_up("uses .grad or an optimizer, and returns a tensor that could still take a gradient")
+    if any(x.retains_grad for x in made):
+        policy.give_up("returns a tensor that keeps its gradient")
+    policy.check_deferred_calls()
     policy.stretches.cut(None, results=made)
 
 

@@ -8,7 +8,7 @@ is noted here, attribute by attribute, so that a new learning rate means a new t
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -35,7 +35,26 @@ class Deferred:
         self.watch, self.grads, self.cut = watch, grads, cut
         self.give_up: Callable[[str], NoReturn] = watch.give_up
         self.slots: dict[Any, slots.Slot] = {}  # what the function has read before any deferred call
-        self.has_deferred = False
+        self.calls: list[Call] = []
+        self.lists: list[tuple[list[Any], list[Any]]] = []  # each copy that the function was given, and its contents
+
+    def handed_out(self, items: Iterable[Any]) -> list[Any]:
+        self.lists.append((copy := list(items), list(copy)))
+        return copy
+
+    def check_unseen(self) -> None:
+        """At the end of the trace. The function must not hold what a deferred call changes, nor change a copy."""
+        if any(list(map(id, copy)) != list(map(id, items)) for copy, items in self.lists):
+            self.give_up("changes an optimizer's groups or parameters")
+        for call in self.calls:
+            changed = []
+            for item in call.objects:
+                if isinstance(item, Optimizer) and isinstance(entries := _vars(item).get("state"), dict):
+                    changed += [entries, *entries.values()]
+                elif isinstance(item, LRScheduler) and "optimizer" in _vars(item):
+                    changed += _real_groups(_vars(item)["optimizer"])
+            if any(map(self.watch.knows, changed)):
+                self.give_up(f"holds state or a group of an optimizer, which {call} changes")
 
     def get(self, owner: Any, name: str) -> Any:
         """What `owner.name` is to the traced function."""
@@ -44,7 +63,7 @@ class Deferred:
         if any(isinstance(owner, kind) and name in names for kind, names in METHODS.items()):
             return functools.partial(self._defer, owner, name)
         if name == "param_groups":
-            return tuple(_Group(self, group) for group in self._groups(owner))
+            return self.handed_out(_Group(self, group) for group in self._groups(owner))
         if name in _vars(owner) or name == "__dict__":
             return self.read((id(owner), name), owner, name, lambda: [object.__getattribute__(owner, name)])[0]
         self._note((id(owner), name), name, lambda: [_vars(owner).get(name), type(owner)])
@@ -61,7 +80,7 @@ class Deferred:
 
     def read(self, key: Any, owner: Any, name: str, read: Callable[[], list[Any]]) -> list[Any]:
         """Something that a deferred call may change. A scaler changes its tensors only in place."""
-        if self.has_deferred and not isinstance(owner, GradScaler):
+        if self.calls and not isinstance(owner, GradScaler):
             self.give_up(f"reads {name!r} after a step, which may have changed it")
         found = self._note(key, name, read)
         self.watch.add(found, name)
@@ -99,7 +118,7 @@ class Deferred:
         parameters = [self.grads.use(x) for optimizer in optimizers for x in self.parameters(optimizer)]
         call = Call(owner, name, args, kwargs, is_used=not drops_result(sys._getframe(1)))
         self.cut(call, parameters if name == "step" else [])
-        self.has_deferred = True
+        self.calls.append(call)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,11 +133,14 @@ class Call:
         return getattr(self.owner, self.name)(*self.args, **self.kwargs)
 
     @property
+    def objects(self) -> list[Any]:
+        return [item for item in (self.owner, *self.args, *self.kwargs.values()) if isinstance(item, tuple(METHODS))]
+
+    @property
     def keeps_to_itself(self) -> bool:
-        """Whether only torch's own code runs, which changes no Python state but the optimizer's and the scaler's."""
-        objects = [item for item in (self.owner, *self.args, *self.kwargs.values()) if isinstance(item, tuple(METHODS))]
-        is_torchs = all(type(item).__module__.startswith("torch.") for item in objects)
-        return is_torchs and not any(isinstance(x, LRScheduler) or private.has_step_hooks(x) for x in objects)
+        """Whether only torch's own code runs, which changes no Python state but that of its objects."""
+        is_torchs = all(type(item).__module__.startswith("torch.") for item in self.objects)
+        return is_torchs and not any(isinstance(x, LRScheduler) or private.has_step_hooks(x) for x in self.objects)
 
     def __str__(self) -> str:
         return f"{type(self.owner).__name__}.{self.name}()"
@@ -149,7 +171,7 @@ class _Group(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key == "params":
-            return tuple(self.real[key])
+            return self.deferred.handed_out(self.real[key])
         real = self.real
         self.deferred.read((id(real), key), real, key, lambda: [real.get(key, slots.ABSENT)])
         return real[key]

@@ -42,7 +42,8 @@ class Grads:
         self.stand_ins, self.give_up = stand_ins, give_up
         self.owners: dict[int, Owner] = {}  # by the id of what is traced
         self.named: dict[int, torch.Tensor] = {}  # the real arguments that the function reaches in another way too
-        self.has_run_backward = False
+        self.has_run_backward, self.reads = False, 0  # how often a `.grad` has been read
+        self._first_node = private.next_sequence_nr()
         self._stand_in: dict[int, torch.Tensor] = {}  # by the id of a real argument
         self._real: dict[int, torch.Tensor] = {}  # and back
         self._spent: set[Any] = set()  # autograd's nodes that have let go of what they saved
@@ -52,6 +53,7 @@ class Grads:
 
     def use(self, x: torch.Tensor, reads: bool = True) -> torch.Tensor:
         """The function is about to read or assign `x.grad`. Gives the tensor that has it in the trace."""
+        self.reads += reads
         if id(x) in self._stand_in:
             self.named[id(x)], x = x, self._stand_in[id(x)]
         if id(x) not in self.owners:
@@ -72,20 +74,40 @@ class Grads:
         x.grad = stand_in
         return Owner(x, grad, reads, stand_in, getattr(stand_in, "_value", stand_in), _now(stand_in) if reads else None)
 
-    def before_backward(self, roots: Iterable[Any], retains: bool) -> None:
-        """`roots` are the nodes that it starts from."""
+    def leaves_behind(self, roots: Iterable[Any]) -> list[torch.Tensor]:
+        """Those from outside that these nodes lead to. No op need have used one, as in a straight-through estimator."""
+        leaves = []
+        for node in _behind(roots):
+            if type(node) is private.AccumulateGrad and self.stand_ins.is_input(node.variable):
+                leaves.append(node.variable)
+            elif private.sequence_nr(node) < self._first_node:
+                self.give_up("uses a tensor from outside that requires grad and is no leaf")
+        return leaves
+
+    def before_backward(self, roots: Sequence[Any], retains: bool) -> None:
+        """`roots` are the tensors or edges that it starts from."""
         with private.no_torch_function_at_all():
-            captured = [x for x, _ in self.stand_ins.captured.values() if x.requires_grad]
-            given = [x for x in self._real.values() if x.requires_grad]
-            if not all(x.is_leaf for x in (*captured, *given)):
-                self.give_up("calls .backward(), and uses a tensor from outside that requires grad and is no leaf")
-            if any(map(users_hooks, given)) or any(id(x) in self._stand_in for x in captured):
+            nodes = [x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots]
+            passed = list(_behind(nodes))
+            leaves = [x for x in roots if isinstance(x, torch.Tensor) and x.is_leaf and self.stand_ins.is_input(x)]
+            leaves += self.leaves_behind(nodes)
+            # A reentrant checkpoint hides its graph.
+            leaves += [x for x, _ in self.stand_ins.captured.values() if x.requires_grad and x.is_leaf]
+            given = [x for x in self._real.values() if x.requires_grad and x.is_leaf]
+            if any(x.grad_fn in passed for x in self._stand_in.values() if x.grad_fn):
+                self.give_up("calls .backward() through an argument that is no leaf")
+            if any(map(users_hooks, given)) or any(id(x) in self._stand_in for x in leaves):
                 self.give_up("calls .backward(), and has an argument with a hook, or one that it also holds")
-        for x in (*captured, *(self._stand_in[id(x)] for x in given)):
+        for x in (*leaves, *(self._stand_in[id(x)] for x in given)):
             self.use(x)
         self.has_run_backward = True
         if not retains:
-            self._spent.update(node for node in _behind(roots) if type(node) is not private.AccumulateGrad)
+            self._spent.update(node for node in passed if type(node) is not private.AccumulateGrad)
+
+    def check_expected(self, leaf: torch.Tensor) -> None:
+        """Autograd is about to store a gradient."""
+        if self.stand_ins.is_input(leaf) and id(leaf) not in self.owners:
+            self.give_up("gives a tensor from outside a gradient in a backward pass inside another")
 
     def is_spent(self, x: torch.Tensor) -> bool:
         """Whether a gradient of `x` would go through a graph that backward has freed."""

@@ -58,6 +58,7 @@ class _Part:
     cleared: list[int]  # those whose gradient from before the call it discards unread
     changes: list[tuple[int, int | None, bool]]  # an owner, its new gradient, and whether the old one becomes that
     call: Any
+    reads_grads_later: bool
 
     def run(self, table: list[Any], shards: dict[Var, torch.Tensor]) -> None:
         for i in self.cleared:  # now, to free their memory
@@ -149,20 +150,21 @@ class ReplayableStep:
             first = len(table)
             part.run(table, shards)
             if part.call:
-                self._deferred(part.call, table, any(later.replay.program.kernels for later in self.parts[k + 1 :]))
+                kernels_follow = any(later.replay.program.kernels for later in self.parts[k + 1 :])
+                self._deferred(part.call, table, kernels_follow or part.reads_grads_later)
         with torch.enable_grad():
             made = [_Spent.apply(_ANCHOR, x) if spent else x for x, spent in zip(table[first:], self.spent)]
         return self.rebuild(made)
 
-    def _deferred(self, call: Any, table: list[Any], kernels_follow: bool) -> None:
+    def _deferred(self, call: Any, table: list[Any], tensors_follow: bool) -> None:
         """The rest was traced as if the call only wrote to tensors in place, and returned nothing."""
-        before = self._memory(table) if kernels_follow else []
+        before = self._memory(table) if tensors_follow and not call.keeps_to_itself else None
         returned = call()
         if returned is not None and call.is_used:
             problem = "has returned something"
-        elif (kernels_follow or not call.keeps_to_itself) and (change := self.rest_guard.change()):
+        elif not call.keeps_to_itself and (change := self.rest_guard.change()):
             problem = f"has changed {change}"
-        elif kernels_follow and list(map(id, before)) != list(map(id, self._memory(table))):
+        elif before and list(map(id, before)) != list(map(id, self._memory(table))):
             problem = "has replaced a tensor's .data or .grad"
         else:
             return
@@ -236,7 +238,10 @@ def _parts(traced: Trace, places: dict[int, int], compile: bool) -> list[_Part]:
         changes = [(places[id(x)], places.get(id(grad)), bool(kept)) for x, grad, kept in stretch.changes]
         cleared = [change.owner for change in stretch.changes if id(change.owner) in unread]
         unread -= set(map(id, cleared))
-        parts.append(_Part(replay, handed_on, done_with, known, written, bumped, of(cleared), changes, stretch.call))
+        reads_later = stretch.reads < stretches[-1].reads
+        parts.append(
+            _Part(replay, handed_on, done_with, known, written, bumped, of(cleared), changes, stretch.call, reads_later)
+        )
     return parts
 
 

@@ -20,6 +20,7 @@ from hp.transforms.jit.step.grads import Change, Grads
 class Stretch:
     end: int  # the position after its last node
     fallbacks: int  # and after its last fallback
+    reads: int  # of a `.grad`, up to its end
     known: list[torch.Tensor]  # the tensors that the caller has by then: inputs, and gradients from earlier stretches
     written: list[torch.Tensor]  # those among them to which it writes
     bumped: list[torch.Tensor]  # and whose version it raises
@@ -60,7 +61,7 @@ class Stretches:
         counts = [(self._count(x), self._counts.get(id(x)) or self._first_count(x)) for x in known]
         written = [x for x, (new, old) in zip(known, counts) if new[0] != old[0]]
         bumped = [x for x, (new, old) in zip(known, counts) if new[1] != old[1]]
-        ends = len(tracer.nodes), len(tracer.log.fallbacks)
+        ends = len(tracer.nodes), len(tracer.log.fallbacks), self.grads.reads
         self.closed.append(Stretch(*ends, known, written, bumped, made, symbols, outputs, changes, call))
         if call:
             self._overwrite(updated)
