@@ -6,7 +6,7 @@ import torch
 
 from hp import ops
 from hp.compat import patches, private
-from hp.models import precision, replace
+from hp.models import replace
 from hp.ops import rules, table
 from hp.runtime import dispatch, first_call, tensor
 from hp.runtime.adapters import functions, one_hot, optimizers, sequences
@@ -32,7 +32,7 @@ def connect() -> None:
     tensor.ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
     private.hide_from_compiler(dispatch.dispatch)
     first_call.in_shard_map = per_rank.PerRank
-    for module in (functions, one_hot, sequences, between_results, precision):
+    for module in (functions, one_hot, sequences, between_results):
         tensor.OVERRIDES.update(module.OVERRIDES)
     for function in (torch.autograd.grad, torch.autograd.backward):
         tensor.OVERRIDES[function] = between_results.differentiating(replace.checking(function))

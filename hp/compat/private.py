@@ -37,6 +37,7 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 set_data = _C.TensorBase.data.__set__
 tolist = _C.TensorBase.tolist
 get_data = _C.TensorBase.data.__get__
+get_grad, set_grad = _C.TensorBase.grad.__get__, _C.TensorBase.grad.__set__
 set_conj, set_neg = _C._set_conj, _C._set_neg
 _META = torch.device("meta")
 no_python_dispatch = _C._DisableTorchDispatch

@@ -71,8 +71,6 @@ def distribute_module(
             _recompute_buffers(module, mesh)
             module.register_forward_pre_hook(_check_filled)
     _lay_side_by_side(module, sharded_before)
-    if param_dtype or reduce_dtype:
-        mix_precision(module, param_dtype, reduce_dtype)
     layer_size = gather_by_layers(module, param_dtype)
     for x in module.parameters():
         vars(x)["_reduction"] = layer_size, reduce_dtype or param_dtype or vars(x).get("_reduction", (0, None))[1]
@@ -82,6 +80,8 @@ def distribute_module(
         if index < len(outputs):
             spec = list(outputs.values())[index]
             submodules[name].register_forward_hook(functools.partial(_reshard_output, mesh, spec, name))
+    if param_dtype or reduce_dtype:  # last, so that its hooks come around the others
+        mix_precision(module, param_dtype, reduce_dtype)
     return module
 
 

@@ -3,7 +3,7 @@
 import collections
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from hp.runtime.tensor import ShardedTensor, layout_or_none
 
 
 class _Cast(torch.autograd.Function):
-    """`hp.runtime.accumulation` knows its node by `reduce_dtype`, and leaves the gradient pending until it gets there."""
+    """`hp.runtime.accumulation` knows its node by `reduce_dtype`, and leaves the gradient pending until then."""
 
     generate_vmap_rule = True
 
@@ -95,36 +95,18 @@ class Parameters(dict[str, Any]):
         cast = _Cast.apply(x, param_dtype, self.reduce_dtype or param_dtype)
         if cast.grad_fn and not private.is_wrapped(cast):
             private.run_first(cast.grad_fn)  # until it has run, the gradient is whole
+        vars(cast)["_cast_of"] = x
         if casts is not None:
             casts[key] = name, x, cast, _writes(x), _writes(cast)
         return cast
 
     def __setitem__(self, name: str, x: Any) -> None:
         """Code that swaps parameters, as `functional_call` does, puts back what it has read."""
-        dict.__setitem__(self, name, _original(x))
+        original = getattr(x, "_cast_of", None)
+        dict.__setitem__(self, name, x if original is None else original)
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         return ((name, self[name]) for name in self) if _shows_casts() else dict.items(self)  # type: ignore[return-value]
-
-
-def _original(x: Any) -> Any:
-    """The parameter, if `x` is its cast for the call under way."""
-    casts = _calls.current()
-    return next((original for _, original, cast, *_ in casts.values() if cast is x), x) if casts else x
-
-
-def _on_the_original(method: Callable[..., Any]) -> Callable[..., Any]:
-    def run(x: torch.Tensor, *args: Any) -> Any:
-        if (original := _original(x)) is not x and state.tracer:
-            state.tracer.policy.inexact("uses a parameter's .grad inside the forward of a module with mixed precision")
-        return method(original, *args)
-
-    return run
-
-
-# A forward may run a backward of its own, and then clip the gradients of `self.parameters()`.
-_grad: Any = torch.Tensor.grad
-OVERRIDES = {method: _on_the_original(method) for method in (_grad.__get__, _grad.__set__)}
 
 
 def _enter(module: nn.Module, args: Any) -> None:

@@ -40,6 +40,8 @@ class ShardedTensor(torch.Tensor):
 
     _value: Value = _WhileLent()  # type: ignore[assignment]  # the tensor's own attribute hides it
 
+    _cast_of: Any = None  # under mixed precision: the parameter for which it stands during a forward
+
     def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
         raise ShardingError("make a ShardedTensor with hp.distribute, hp.from_local or hp.from_callback.")
 
@@ -63,6 +65,21 @@ class ShardedTensor(torch.Tensor):
                 new = wrap(aliasing.copy(source, layout.replace(dtype=new.dtype) if fits else source.layout))
             new._value.memory.writes = self._value.memory.writes + 1  # ranks compare that count
         become(self, new)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """Optimizers read it so often that it is worth sparing them `__torch_function__`."""
+        with private.no_torch_function():
+            return private.get_grad(self if self._cast_of is None else self._cast_of)
+
+    @grad.setter
+    def grad(self, new: torch.Tensor | None) -> None:
+        with private.no_torch_function():
+            private.set_grad(self if self._cast_of is None else self._cast_of, new)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def backward(
         self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
@@ -144,7 +161,7 @@ class ShardedTensor(torch.Tensor):
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:
-    return {name: item for name, item in vars(x).items() if name not in ("_value", "_loan")}
+    return {name: item for name, item in vars(x).items() if name not in ("_value", "_loan", "_cast_of")}
 
 
 # Pickles name the next two functions, so they must keep their names and their module.
