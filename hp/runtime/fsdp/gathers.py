@@ -115,6 +115,9 @@ class _Visit:
                     self.sent[member] = value, value.memory.writes
                     moves.append(hops.Move(hop, hops.cast(value, dtype), value.operand.order))
         entries = [permit(hop, hop.source, hop.target) for hop, _, _ in moves]
+        if entries and entries[0]:  # the op that is running may need another weight, or none of this layer
+            why = f"a layer's weight is gathered: {moves[0].hop.source} -> {moves[0].hop.target}"
+            entries[0] = dataclasses.replace(entries[0], why=why)
         self._wait = hops.start(moves, entries) if moves else list
 
     @functools.cached_property
