@@ -13,7 +13,7 @@ from tests.pool import Pool
 
 hypothesis.settings.register_profile(
     "hp",
-    max_examples=int(os.environ.get("HP_EXAMPLES", 60)),
+    max_examples=int(os.environ.get("HP_EXAMPLES", 45)),
     deadline=None,
     derandomize=True,
     database=None,

@@ -108,6 +108,11 @@ def fake(
     return new
 
 
+def is_ordinary(fake: Any) -> bool:
+    """Whether `fake()` could have made it: its values are unknown, and it is no lazy zero of forward-mode AD's."""
+    return fake.constant is None and not fake._is_zerotensor()
+
+
 def hide_from_compiler(function: Any) -> None:
     """Have torch.compile run the function as it is, with all that it calls."""
     frames = _C._dynamo.eval_frame

@@ -58,7 +58,7 @@ def remember(key: Any, out: Any, operands: Sequence[torch.Tensor]) -> None:
         itself = next((k for k, operand in enumerate(operands) if operand is x), None)
         shares = [k for k, home in enumerate(homes) if home is var.storage]
         is_new = not shares and not var.offset and var.fills_storage and var.storage not in fresh
-        if var.signed or x.constant is not None or not (is_new or itself is not None or shares == [0]):  # type: ignore[attr-defined]
+        if var.signed or not private.is_ordinary(x) or not (is_new or itself is not None or shares == [0]):
             raise _Unusual
         fresh.append(var.storage)
         return Result(var, itself if itself is not None else None if is_new else 0, itself is not None)

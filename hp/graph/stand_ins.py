@@ -169,7 +169,7 @@ class StandIns:
 
         var_args, var_kwargs = mapped(adopted, tuple(args), torch.Tensor), mapped(adopted, kwargs, torch.Tensor)
         is_usual = op.namespace == "aten" and not (draws or schema.outs or schema.reshapes_self)
-        key = is_usual and all(x.constant is None for x in operands) and outcomes.key_of(op, var_args, var_kwargs)
+        key = is_usual and all(map(private.is_ordinary, operands)) and outcomes.key_of(op, var_args, var_kwargs)
         try:
             if known := key and outcomes.recall(key, operands, self.fakes):
                 (out,) = known

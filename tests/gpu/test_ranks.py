@@ -28,16 +28,17 @@ def impatient(monkeypatch):
     monkeypatch.setenv("HP_TIMEOUT", os.environ.get("HP_TIMEOUT", "180"))
 
 
-@pytest.mark.parametrize("count", sorted({1, GPUS}) if DEVICE == "cuda" else [GPUS])
-def test_a_rank_for_each_gpu(count, tmp_path):
-    torchrun(count, "hp", tmp_path, "all")
+# On the CPU every way to start a job comes to gloo, so one of each kind will do there.
+JOBS = [(count, "hp") for count in sorted({1, GPUS})] + [(2, "gloo")] if DEVICE == "cuda" else [(GPUS, "hp")]
+STARTS = ["cpu-first", "bare", "named", "device-mesh"] if DEVICE == "cuda" else ["device-mesh"]
 
 
-def test_two_gloo_ranks_on_one_gpu(tmp_path):
-    torchrun(2, "gloo", tmp_path, "all")
+@pytest.mark.parametrize("count, start", JOBS)
+def test_a_rank_for_each_gpu_or_two_gloo_ranks_on_one(count, start, tmp_path):
+    torchrun(count, start, tmp_path, "all")
 
 
-@pytest.mark.parametrize("start", ["cpu-first", "bare", "named", "device-mesh"])
+@pytest.mark.parametrize("start", STARTS)
 def test_however_the_job_was_started(start, tmp_path):
     torchrun(min(GPUS, 2), start, tmp_path, "briefly")
 

@@ -38,7 +38,8 @@ def test_weights_and_batch_on_one_axis_is_zero_3(backend, stage, width):
     step = STAGES[stage](hp.shard(line(), P("x"), P("x"))(torch.func.grad(loss)))
     grads, log = traffic(step, params, x)
     assert_equal(grads, torch.func.grad(loss)(params, x), rtol=1e-4, atol=1e-4)
-    assert kinds(log) == ["all_gather"] * 2 + ["reduce_scatter", "all_gather", "reduce_scatter"]
+    middle = ["reduce_scatter", "all_gather"] if stage == "eager" else ["all_gather", "reduce_scatter"]  # prefetched
+    assert kinds(log) == ["all_gather"] * 2 + middle + ["reduce_scatter"]
 
 
 def test_a_pending_sum_is_reduced_once_however_it_is_read():
