@@ -132,7 +132,8 @@ def peak_memory(size: str) -> None:
     peaks = {name: peak_of(build) for name, build in trainers(size).items()}
     say(f"\nA rank's peak memory in a step, {size}, on {dist.get_world_size()} ranks")
     for name, (least, most) in peaks.items():
-        say(f"  {name:20} {least / 1e6:8.1f} to {most / 1e6:6.1f} MB, at most {most / peaks['FSDP2'][0]:.2f}x")
+        ratio = "" if name == "FSDP2" else f", at most {most / peaks['FSDP2'][0]:.2f}x"
+        say(f"  {name:20} {least / 1e6:8.1f} to {most / 1e6:6.1f} MB{ratio}")
 
 
 def new_shapes() -> None:
@@ -155,7 +156,7 @@ def new_shapes() -> None:
 def long_run(steps: int) -> None:
     """Each step has a sequence length and a number of rows that no earlier one had."""
     (model, mesh), marks = fully_sharded(llama(32, 1)), {}
-    step, shapes = stepper(model), [(rows, length) for rows in range(2, 42) for length in range(2, 102)]
+    step, shapes = stepper(model), [(rows, length) for rows in range(2, 36) for length in range(2, 66)]
     for index, shape in enumerate(random.Random(0).sample(shapes, steps), 1):
         step(hp.distribute(tokens(*shape), mesh, hp.P("dp")))
         if index in (steps // 3, 2 * steps // 3, steps):

@@ -422,3 +422,15 @@ def test_a_returned_function_and_a_new_requires_grad_work():
 def test_a_jitted_module_stays_jitted_through_its_own_methods():
     staged = hp.jit(torch.nn.Dropout())
     assert staged.eval() is staged and not staged.training
+
+
+def test_any_of_two_results_may_get_a_gradient_where_one_feeds_the_other():
+    def fn(x):
+        picked = x.gather(0, torch.tensor([[0, 1], [0, 1]]))
+        return picked, torch.where(x > 0.1, picked, 0).amax(1).split(1)[-1]
+
+    plain = torch.randn(2, 2, requires_grad=True)
+    sharded, staged = put(plain, hp.Ragged("x", (2, 0)), "y", mesh=square()), hp.jit(fn)
+    for chosen in ([1], [0], [0, 1]):
+        pairs = (staged(sharded), sharded), (fn(plain), plain)
+        assert_equal(*(torch.autograd.grad(sum(outs[k].sum() for k in chosen), x) for outs, x in pairs))

@@ -26,7 +26,7 @@ def layer_size(moves: Sequence[Node]) -> int:
     if told := max((node.layer_size for node in moves), default=0):
         return told
     hops = list(map(hop_of, moves))
-    repeats = lambda period: sum(a == b for a, b in zip(hops, hops[period:]))
-    period = max(range(1, min(len(hops) // 2, _MOST_IN_A_LAYER) + 1), key=repeats, default=1)
     sizes = list(map(buckets.size_of, hops))
+    repeats = lambda period: sum(size for size, a, b in zip(sizes, hops, hops[period:]) if a == b)
+    period = max(range(1, min(len(hops) // 2, _MOST_IN_A_LAYER) + 1), key=repeats, default=1)
     return statistics.median_high([sum(sizes[i : i + period]) for i in range(len(sizes) - period + 1)] or [0])

@@ -34,10 +34,7 @@ class Backward(NamedTuple):
 
 
 class Backwards:
-    """The first settles what the forward saves. It is traced outside autocast, and passes through all the results.
-
-    It starts from those that feed no other, such as a loss, since that is the one that most callers will ask for.
-    """
+    """The first is from all the results, outside autocast. It settles what the forward saves."""
 
     def __init__(self, traced: Trace, compile: bool) -> None:
         self.traced, self.compile, self.lock = traced, compile, threading.RLock()
@@ -49,12 +46,8 @@ class Backwards:
         calls = policy.observer.foreign_calls
         try:
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                ends = tuple(live and k not in traced.feeds for k, live in enumerate(traced.live))
-                self.first: Any = self._trace(ends, self.syncs, is_first=True)
-                self.first = self.first or self._trace(tuple(traced.live), self.syncs, is_first=True)
-                self.known: dict[Any, Backward | None] = {
-                    (self.first.mask, self.syncs, arguments.autocasts()): self.first
-                }
+                self.first: Any = self._trace(mask := tuple(traced.live), self.syncs, is_first=True)
+                self.known: dict[Any, Backward | None] = {(mask, self.syncs, arguments.autocasts()): self.first}
         except RuntimeError as error:
             if not private.is_from_reentrant_checkpoint(error):
                 raise
@@ -98,9 +91,7 @@ class Backwards:
             state.set(inside=True, sync=syncs),
         ):
             given = [tracer.stand_ins.blank(layout.reduced if (layout := layout_or_none(x)) else x) for x in outs]
-            passed = [x for x, live, wanted in zip(traced.made, traced.live, mask) if live and is_first and not wanted]
-            if (grads := self._gradients(outs, given, passed)) is None:
-                return None
+            grads = self._gradients(outs, given)
             outputs = Outputs(tracer, list(grads.values()), [])
             graph = passes.optimise(tracer.graph(list(grads.values()), start, [*traced.stand_ins(), *given]))
             cotangents = [var for x in given for var in tracer.symbol(x).shards]
@@ -115,13 +106,10 @@ class Backwards:
         replay = Replay(graph, program, outputs, tracer.log.fallbacks[fallbacks:], plain, self.compile)
         return Backward(mask, replay, [order.get(id(x)) for x in (*traced.arguments, *traced.captured())])
 
-    def _gradients(self, outs: Any, given: Any, passed: list[torch.Tensor]) -> dict[int, torch.Tensor] | None:
-        """By the id of its input, unless one of `passed` gets none. They share no memory: autograd adds to each."""
+    def _gradients(self, outs: list[torch.Tensor], given: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """By the id of its input. Autograd keeps each as `.grad` and adds to it in place, so they share no memory."""
         policy, options = self.traced.policy, {"retain_graph": True, "allow_unused": True}
-        differentiate = functools.partial(torch.autograd.grad, outs, [*self.sources, *passed], given, **options)  # type: ignore[arg-type]
-        found = policy.observed(differentiate)
-        if any(grad is None for grad in found[len(self.sources) :]):
-            return None
+        found = policy.observed(functools.partial(torch.autograd.grad, outs, self.sources, given, **options))  # type: ignore[arg-type]
         grads = {id(x): _like(grad, x) for x, grad in zip(self.sources, found) if grad is not None}
         taken = {buffer for x in given for buffer in policy.tracer.symbol(x).buffers}
         for key, grad in grads.items():
