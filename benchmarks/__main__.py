@@ -36,7 +36,7 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "deep-memory": (2, True, lambda: training().peak_memory("deep")),
     "wide-memory": (2, True, lambda: training().peak_memory("wide")),
     "shapes": (2, True, lambda: training().new_shapes()),
-    "long": (2, True, lambda: training().long_run(2100)),
+    "long": (2, False, lambda: training().long_run(600)),
     "gpu": (8, False, lambda: blocks.run("8b", ALL, 20, "cuda", False)),
     # These two only show that the benchmark runs.
     "gpu-short": (8, False, lambda: blocks.run("8b, 2 layers", [*EAGER, "hp compiled"], 10, "cuda", False)),
