@@ -14,7 +14,7 @@ from hp.errors import ShardingError
 from hp.layout import Mesh, P
 from hp.models.layers import gather_by_layers
 from hp.models.plans import named_tensors, specs_of
-from hp.models.precision import check_dtypes, mix_precision
+from hp.models.precision import cast_during_calls, check_dtypes, give_casting_tables
 from hp.models.replace import aliases_among, replace_contents
 from hp.ops.operand import Operand
 from hp.runtime import adjacent
@@ -71,6 +71,8 @@ def distribute_module(
             _recompute_buffers(module, mesh)
             module.register_forward_pre_hook(_check_filled)
     _lay_side_by_side(module, sharded_before)
+    if param_dtype or reduce_dtype:  # first, since layers hold on to the tables
+        give_casting_tables(module, param_dtype, reduce_dtype)
     layer_size = gather_by_layers(module, param_dtype)
     for x in module.parameters():
         vars(x)["_reduction"] = layer_size, reduce_dtype or param_dtype or vars(x).get("_reduction", (0, None))[1]
@@ -81,7 +83,7 @@ def distribute_module(
             spec = list(outputs.values())[index]
             submodules[name].register_forward_hook(functools.partial(_reshard_output, mesh, spec, name))
     if param_dtype or reduce_dtype:  # last, so that its hooks come around the others
-        mix_precision(module, param_dtype, reduce_dtype)
+        cast_during_calls(module, param_dtype)
     return module
 
 
@@ -168,10 +170,12 @@ def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Mod
 
 def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
     """No checkpoint has the buffers that a Hugging Face model computes, such as rotary frequencies. It knows how."""
-    if not hasattr(module, "_init_weights"):
-        return
     stored = module.state_dict().keys()
+    initialisers: dict[str, Any] = {}  # by a submodule's name: that of the innermost model around it
     for prefix, inner in module.named_modules():
+        around = initialisers.get(prefix.rpartition(".")[0])
+        if not (initialise := initialisers.setdefault(prefix, getattr(inner, "_init_weights", around))):
+            continue
         buffers = {
             name: x for name, x in inner.named_buffers(prefix, recurse=False) if x.is_meta and name not in stored
         }
@@ -179,7 +183,7 @@ def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
             _allocate(x, mesh)
         if buffers:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                module._init_weights(inner)  # type: ignore[operator]
+                initialise(inner)
             for x in buffers.values():
                 if not x._value.memory.writes:  # type: ignore[attr-defined]
                     x.data = x.to("meta")

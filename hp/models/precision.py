@@ -159,14 +159,18 @@ def check_dtypes(**dtypes: Any) -> None:
             )
 
 
-def mix_precision(module: nn.Module, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None) -> None:
+def give_casting_tables(module: nn.Module, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None) -> None:
     for inner in module.modules():
-        private.remove_hooks(inner, lambda hook: hook in (_enter, _leave) or isinstance(hook, _CastingInputs))
         if own := private.parameter_table(inner):
             private.set_parameter_table(inner, table := Parameters(own))
             # A batch norm's weights must have the dtype of its statistics, and its kernels take a narrower input.
             table.param_dtype = None if hasattr(inner, "running_mean") else param_dtype
             table.reduce_dtype = reduce_dtype
+
+
+def cast_during_calls(module: nn.Module, param_dtype: torch.dtype | None) -> None:
+    for inner in module.modules():
+        private.remove_hooks(inner, lambda hook: hook in (_enter, _leave) or isinstance(hook, _CastingInputs))
         if next(inner.parameters(), None) is not None:
             inner.register_forward_pre_hook(_enter, prepend=True)
             inner.register_forward_hook(_leave, always_call=True)

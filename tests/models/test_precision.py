@@ -172,3 +172,13 @@ def test_torch_compile_is_refused():
 def test_a_norm_of_a_narrower_input_can_be_traced():
     norm, x = nn.LayerNorm(13), torch.randn(9, 13).to(BF16)
     assert_equal(hp.jit(norm)(hp.distribute(x, line(), P("x"))), norm(x))
+
+
+def test_a_parameter_that_replaces_another_is_gathered_with_its_layer():
+    def gathers_after_swapping(**options):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2)))
+        hp.distribute_module(model, line(), hp.fsdp(model, "x"), **options)
+        model[0][1].weight = nn.Parameter(hp.distribute(torch.randn(8, 8), line(), P("x")))
+        return kinds(traffic(model, hp.distribute(torch.randn(8, 8), line(), P("x")))[1])
+
+    assert gathers_after_swapping(param_dtype=BF16) == gathers_after_swapping() == ["all_gather"] * 2
