@@ -1,5 +1,7 @@
 """hp runs ordinary torch code on tensors that are split over a mesh of devices."""
 
+import importlib
+
 from hp import ops, wiring
 from hp.checkpoint import load, save
 from hp.display.show import show
@@ -94,3 +96,10 @@ __all__ = [
 ]
 
 wiring.connect()
+
+
+def __getattr__(name: str) -> object:
+    """`hp.hf` needs transformers, so it is imported when it is first named."""
+    if name != "hf":
+        raise AttributeError(f"module 'hp' has no attribute {name!r}")
+    return importlib.import_module("hp.hf")

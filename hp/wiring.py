@@ -1,11 +1,14 @@
 """All that `import hp` connects. Nowhere else is a layer handed code from one that it can't import."""
 
+import importlib
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from hp import ops
-from hp.compat import patches, private
+from hp.compat import hugging_face, patches, private
 from hp.models import replace
 from hp.ops import rules, table
 from hp.runtime import dispatch, first_call, tensor
@@ -22,6 +25,11 @@ _FORMER_NAMES = {
     "hp.transforms.collectives": collectives,
     "hp.transforms.pure": op_layouts,
 }
+
+
+def _later(file: str, function: str) -> Callable[..., Any]:
+    """A function of `hp/hf/`, which imports transformers, and so is itself imported only when it is needed."""
+    return lambda *args: getattr(importlib.import_module(f"hp.hf.{file}"), function)(*args)
 
 
 def connect() -> None:
@@ -43,5 +51,12 @@ def connect() -> None:
     patches.guard_set_data(functions.can_set_data)
     patches.around_sync_batch_norm(functions.sync_batch_norm)
     patches.around_control_flow(control_flow.run)
+
+    hugging_face.split_static_caches = _later("caches", "split_static_caches")
+    hugging_face.refuse_stock_trainer = _later("stock_trainer", "refuse_stock_trainer")
+    hugging_face.translated = _later("loading", "translated")
+    hugging_face.published = _later("saving", "published")
+    hugging_face.generating = _later("generation", "generating")
+    hugging_face.cached_calls = _later("cached_calls", "CachedCalls")
 
     sys.modules.update(_FORMER_NAMES)

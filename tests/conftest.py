@@ -20,6 +20,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("hp")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl reports each trainer that is made
 torch.set_num_threads(1)
 POOL = Pool()
 ON_RANKS = pytest.param("gloo", marks=pytest.mark.xdist_group("gloo"))

@@ -21,6 +21,7 @@ LAYERS = [
     "transforms",
     "models",
     "checkpoint display testing",
+    "hf",
 ]
 
 

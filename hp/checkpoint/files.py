@@ -122,3 +122,15 @@ def sync_folder(folder: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+def commit(temporary: Path, final: Path) -> None:
+    sync_folder(final.parent)
+    os.replace(temporary, final)
+    sync_folder(final.parent)
+
+
+def remove(*files: Path) -> None:
+    for file in files:
+        with contextlib.suppress(OSError):  # a leftover does no harm, and the next save tries again
+            file.unlink()

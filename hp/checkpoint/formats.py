@@ -32,6 +32,18 @@ def open_checkpoint(snapshot: Snapshot, path: Path) -> tuple[Reader, str | None]
     )
 
 
+def open_with_adapters(snapshot: Snapshot, path: Path, names: list[str]) -> tuple[Reader, str | None]:
+    """The same for a model of transformers or peft, whose adapters have these names. There may be only adapters."""
+    if path.name == safetensors.ADAPTER:
+        files = {"": path}
+    else:
+        files = {home: file for home in ["", *names] if (file := path / home / safetensors.ADAPTER).exists()}
+    has_more = any((path / name).exists() for name in (dcp.METADATA, *_PUBLISHED))
+    reader, warning = open_checkpoint(snapshot, path) if has_more or not files else (Reader(path, {}, True), None)
+    reader.adapters = {home: _read_file(snapshot, file) for home, file in files.items()}
+    return reader, warning
+
+
 def _written(file: Path) -> int:
     try:
         return file.stat().st_mtime_ns

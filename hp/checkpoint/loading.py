@@ -12,10 +12,11 @@ import torch
 from hp import trees
 from hp.checkpoint import objects
 from hp.checkpoint.files import Damaged, Snapshot
-from hp.checkpoint.formats import open_checkpoint
+from hp.checkpoint.formats import open_checkpoint, open_with_adapters
 from hp.checkpoint.job import Job
-from hp.checkpoint.paths import Keys, has_state, is_data, label
+from hp.checkpoint.paths import Keys, has_state, is_data, label, without_jit
 from hp.checkpoint.reader import Reader
+from hp.compat import hugging_face
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout, P
 
@@ -37,7 +38,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         that torch.save wrote, or an index.json. If a save replaces it meanwhile, all ranks get the old or all the new.
     like: the part of the tree to read. A layout or a tensor gives a new tensor like it. A module, an optimizer or any
         object with `load_state_dict` is loaded in place. None and other plain data give what was saved, with plain
-        tensors. If it has anything on a distributed mesh, every process must call `load`.
+        tensors. A model of transformers or peft is filled as its `from_pretrained` would fill it.
+        If `like` has anything on a distributed mesh, every process must call `load`.
     """
     job, found = Job(like, everyone=False), Path(os.path.expanduser(path))
     if not os.path.exists(found) and os.path.exists(path):  # hp 0.1 saved to a folder named "~"
@@ -51,7 +53,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             f"{found} changed during each of {MOST_ATTEMPTS} attempts to read it. Save less often, or to a new path."
         )
     job.together(updates.apply_fallible, undo=updates.undo)
-    job.together(updates.apply)
+    differing = sorted(set().union(*job.together(lambda: updates.differing)))
+    job.together(lambda: updates.apply(differing))
     return loaded
 
 
@@ -77,7 +80,10 @@ def _attempt(job: Job, snapshot: Snapshot, path: Path, like: Any) -> tuple[Any, 
             raise _Overtaken
         return results[0]
 
-    reader, warning = together(lambda: open_checkpoint(snapshot, path))
+    if hugging_face.is_model(without_jit(like)):
+        reader, warning = together(lambda: open_with_adapters(snapshot, path, list(getattr(like, "peft_config", ()))))
+    else:
+        reader, warning = together(lambda: open_checkpoint(snapshot, path))
     # All have opened it by now, so if nobody's files have been replaced yet, they all opened one version.
     outdated, stamps = zip(*job.together(lambda: (snapshot.outdated(), reader.stamp() if job.size > 1 else 0)))
     if any(outdated):
@@ -105,7 +111,7 @@ def _read(reader: Reader, like: Any, keys: Keys, updates: objects.Updates) -> An
     if isinstance(like, P):
         raise ShardingError(f"{label(keys)} is {like}, which has no mesh. Give hp.Layout(mesh, shape, spec).")
     if hasattr(like, "load_state_dict"):
-        updates.read(reader, like, keys)
+        updates.read(reader, without_jit(like), keys)
         return like
     like = like.state_dict() if has_state(like) else like
     items = trees.children(like)

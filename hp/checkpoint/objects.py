@@ -3,7 +3,7 @@
 import collections
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from hp import trees
 from hp.checkpoint.paths import Keys, has_state, label
 from hp.checkpoint.reader import Reader, children
 from hp.checkpoint.stored import StoredTensor
+from hp.compat import hugging_face
 from hp.errors import ShardingError
 from hp.layout import Layout
 from hp.layout.dim import Dim
@@ -31,13 +32,18 @@ class Updates:
         self.before: list[tuple[Any, Any]] = []
         self.used: list[tuple[Keys, torch.Tensor]] = []  # tensors that must have values afterwards
         self.fills: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # meta tensors and their values
+        # Where a Hugging Face model ties a tensor that is also stored by itself: the model, and what is stored there.
+        self.also_stored: dict[str, tuple[Any, torch.Tensor]] = {}
+        self.differing: list[str] = []  # those of them that differ from the tied tensor in this rank's shards
 
     def read(self, reader: Reader, target: Any, keys: Keys) -> None:
         if isinstance(target, torch.nn.Module):
-            self.modules.append((target, self._module(reader, target, keys)))
-            self.used += [
-                ((*keys, n), x) for n, x in itertools.chain(target.named_parameters(), target.named_buffers())
-            ]
+            kept: Collection[str] = ()
+            if hugging_face.is_model(target) and not keys:
+                reader, kept = hugging_face.translated(reader, target)
+            self.modules.append((target, self._module(reader, target, keys, kept)))
+            named = itertools.chain(target.named_parameters(), target.named_buffers())
+            self.used += [((*keys, name), x) for name, x in named if name not in kept]
         elif isinstance(target, torch.optim.Optimizer):
             self.optimizers.append((target, _optimizer(reader, target, keys)))
             self.used += [((*keys, "params", i), x) for i, x in enumerate(trees.tensors(target.param_groups))]
@@ -49,11 +55,13 @@ class Updates:
             self.others.append((target, reader.subtree(reader.find(keys), now, keys)))
             self.used += [(keys, x) for x in trees.tensors(now)]
 
-    def _module(self, reader: Reader, module: torch.nn.Module, keys: Keys) -> Any:
+    def _module(self, reader: Reader, module: torch.nn.Module, keys: Keys, kept: Collection[str]) -> Any:
+        """Its new state, in which the names of `kept` have what they have now."""
         state = module.state_dict(keep_vars=True)
         tied = collections.defaultdict(list)
         for name, item in state.items():
-            tied[id(item) if isinstance(item, torch.Tensor) else name].append(name)
+            if name not in kept:
+                tied[id(item) if isinstance(item, torch.Tensor) else name].append(name)
         unread = set(children(reader.get(keys)))
         for names in tied.values():
             old, here = state[names[0]], (*keys, names[0])
@@ -69,8 +77,14 @@ class Updates:
             unread -= found.keys()
             (first, node), *others = (found or {names[0]: reader.find(here)}).items()
             new = reader.tensor(node, old, (*keys, first))
-            for name, other in others:
-                if other != node and _checksums(reader.tensor(other, old, (*keys, name))) != _checksums(new):
+            for name, other in [(name, other) for name, other in others if other != node]:
+                second = reader.tensor(other, old, (*keys, name))
+                differs = _checksums(second) != _checksums(new)
+                if hugging_face.is_model(module) and not keys and reader.published and name in state:
+                    self.also_stored[name] = module, second
+                    if differs:
+                        self.differing.append(name)
+                elif differs:
                     raise ShardingError(
                         f"{label((*keys, first))} and {name!r} are tied in the module, but differ in the checkpoint "
                         f"{reader.path}. Untie them."
@@ -101,7 +115,8 @@ class Updates:
         for target, state in reversed(self.before):
             target.load_state_dict(state)
 
-    def apply(self) -> None:
+    def apply(self, differing: Collection[str]) -> None:
+        """`differing` has those of all ranks."""
         for old, new in self.fills.values():
             if isinstance(old, ShardedTensor):
                 old.data = new
@@ -111,10 +126,28 @@ class Updates:
                 torch.utils.swap_tensors(old, new)
         for target, state in self.modules + self.optimizers:  # an optimizer moves its state to its parameters' device
             target.load_state_dict(state)
+        for name in differing:
+            _untie(name, *self.also_stored[name])
+
+
+def _untie(name: str, model: Any, values: torch.Tensor) -> None:
+    """As `from_pretrained` does. FLAN-T5 is such a model."""
+    owner, _, attribute = name.rpartition(".")
+    old = model.get_parameter(name)
+    new = torch.nn.Parameter(values, old.requires_grad)
+    vars(new).update({key: item for key, item in vars(old).items() if key not in vars(new)})
+    setattr(model.get_submodule(owner), attribute, new)
+    for prefix, inner in model.named_modules():
+        vars(inner).get("all_tied_weights_keys", {}).pop(name.removeprefix(f"{prefix}."), None)
+    warnings.warn(
+        f"{name} is tied in the model, but has values of its own in the checkpoint, so it is now a parameter of its "
+        "own. Make any optimizer after this load.",
+        stacklevel=2,
+    )
 
 
 def _spellings(module: torch.nn.Module, name: str) -> list[str]:
-    """Hugging Face models are published with or without their head's prefix, and old ones have other norms' names."""
+    """For Hugging Face models that `hp/hf/` doesn't translate: with or without the head's prefix, and old norms."""
     if not (prefix := getattr(module, "base_model_prefix", "")):
         return [name]
     old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")

@@ -30,17 +30,20 @@ def _nodes(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
 
 
 class Reader:
-    """`tree` has leaves of the classes in `stored`. published: a model's weights, in which extra keys are usual."""
+    """`tree` has leaves of the classes in `stored`. published: a model's weights, in which extra keys are usual.
+
+    adapters: the trees of peft's files beside those weights, by the name of their subfolder.
+    """
 
     def __init__(self, path: Path, tree: Any, published: bool = False) -> None:
-        self.path, self.published = path, published
+        self.path, self.published, self.adapters = path, published, dict[str, Any]()
         self.by_path = dict(_nodes(tree, ()))
         # Other formats keep only names, in which {"a": {0: x}} and {"a.0": x} are the same.
         self.by_name = {dotted(keys): node for keys, node in self.by_path.items()}
 
     def stamp(self) -> int:
         """The same for copies of a checkpoint. It tells two of hp's saves apart, and others' only by their sizes."""
-        nodes = self.by_path.values()
+        nodes = [*self.by_path.values(), *(node for tree in self.adapters.values() for node in tree.values())]
         sources = [chunk.source for node in nodes if isinstance(node, StoredTensor) for chunk in node.chunks]
         return zlib.crc32(repr([(source.length, source.checksum) for source in sources]).encode())
 

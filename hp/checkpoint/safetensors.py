@@ -14,7 +14,7 @@ import torch
 from hp.checkpoint.files import Snapshot, damaged, reading, sync_file
 from hp.checkpoint.stored import CHUNK_BYTES, VERSION, Chunk, Span, StoredTensor, Unreadable, check_version
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -77,35 +77,44 @@ def read(snapshot: Snapshot, file: Path, offset: int = 0) -> dict[str, StoredTen
                 checksum = int(ours["checksums"][name][i], 16) if ours else None
                 chunks.append(Chunk(start, sizes, Span(snapshot, file, base + at, length, checksum, size), raw=True))
                 at += length
-            tensors[name] = StoredTensor(file, shape, dtype, tuple(chunks))
+            tensors[name] = StoredTensor(file, shape, dtype, tuple(chunks), bool(ours) and "published" not in ours)
         return tensors | {name: tensors[first] for name, first in ours.get("ties", {}).items()}
 
 
 class Writer:
-    """Takes whole tensors one at a time, in the order of `tensors`. `ties` maps further names to those."""
+    """Takes whole tensors like those of `tensors`, one at a time and in any order. `ties` maps further names to those.
 
-    def __init__(self, stream: BinaryIO, tensors: dict[str, torch.Tensor], ties: dict[str, str]) -> None:
-        self.stream, self.ties = stream, ties
+    published: the names and forms are those that a library publishes, rather than a module's own.
+    """
+
+    def __init__(
+        self, stream: BinaryIO, tensors: dict[str, torch.Tensor], ties: dict[str, str], published: bool
+    ) -> None:
+        self.stream, self.ties, self.published = stream, ties, published
         self.entries: dict[str, Any] = {}
         self.checksums: dict[str, list[str]] = {}  # of one width, so that the header's length is known from the start
         end = 0
-        for name, x in tensors.items():
+        for name, x in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # so that each is aligned
             start, end = end, end + x.numel() * x.dtype.itemsize
             self.entries[name] = {"dtype": CODES[x.dtype], "shape": list(x.shape), "data_offsets": [start, end]}
             self.checksums[name] = ["0" * 8 for _ in _slabs(x.shape, x.dtype.itemsize)]
         self._write_header()
+        self.base = stream.tell()
 
     def _write_header(self) -> None:
         header = _fingerprint(self.entries, self.ties)
         ours = {"version": VERSION, "header": header, "ties": self.ties, "checksums": self.checksums}
+        if self.published:
+            ours["published"] = True
         text = json.dumps({"__metadata__": {"format": "pt", "hp": json.dumps(ours)}} | self.entries).encode()
         text += b" " * (-len(text) % 8)
         self.stream.seek(0)
         self.stream.write(len(text).to_bytes(8, "little") + text)
 
     def add(self, name: str, whole: torch.Tensor) -> None:
-        flat = torch.empty(whole.shape, dtype=whole.dtype, device="cpu").copy_(whole)
+        flat = whole.to("cpu").resolve_conj().resolve_neg().contiguous()
         address = flat.data_ptr()
+        self.stream.seek(self.base + self.entries[name]["data_offsets"][0])
         for i, (_, _, length) in enumerate(_slabs(flat.shape, flat.dtype.itemsize)):
             data = (ctypes.c_char * length).from_address(address)
             self.checksums[name][i] = f"{zlib.crc32(data):08x}"

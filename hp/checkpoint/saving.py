@@ -1,20 +1,18 @@
 """hp.save. New files get new names, and one rename makes them the checkpoint."""
 
-import contextlib
-import copy
 import json
 import os
 import re
 import uuid
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hp.checkpoint import dcp, paths, safetensors
-from hp.checkpoint.files import sync_file, sync_folder
+from hp.checkpoint import dcp, paths
+from hp.checkpoint.export import export
+from hp.checkpoint.files import commit, remove, sync_file
 from hp.checkpoint.job import Job
 from hp.checkpoint.shards import Node, memory, serialized
 from hp.errors import ShardingError
@@ -34,8 +32,9 @@ def save(tree: Any, path: str | os.PathLike[str], *, format: str = "dcp") -> Non
     that was at `path` stays whole. torch.distributed.checkpoint reads the result.
 
     format: "safetensors" exports a module or a flat dict of tensors, to `path` if it ends in ".safetensors", and else
-        to a folder that transformers' `from_pretrained` opens.
+        to a folder. For a model of transformers or peft, the folder is what its `save_pretrained` writes.
     """
+    tree = paths.without_jit(tree)
     job, path = Job(tree, everyone=True), os.path.expanduser(path)
     nodes: dict[str, Node] = {}
 
@@ -51,7 +50,7 @@ def save(tree: Any, path: str | os.PathLike[str], *, format: str = "dcp") -> Non
     with torch.no_grad():
         notes = job.together(survey)
         holders = _holders([facts for _, facts in notes]) if job.size > 1 else dict.fromkeys(nodes, [0])
-        write = _write if format == "dcp" else _export
+        write = _write if format == "dcp" else export
         write(job, tree, nodes, holders, Path(path), f"hp-{notes[0][0]}")
 
 
@@ -72,18 +71,6 @@ def _holders(facts: list[dict[str, Any]]) -> dict[str, list[int]]:
     return holders
 
 
-def _commit(temporary: Path, final: Path) -> None:
-    sync_folder(final.parent)
-    os.replace(temporary, final)
-    sync_folder(final.parent)
-
-
-def _remove(*files: Path) -> None:
-    for file in files:
-        with contextlib.suppress(OSError):  # a leftover does no harm, and the next save tries again
-            file.unlink()
-
-
 def _write(job: Job, _: Any, nodes: dict[str, Node], holders: dict[str, list[int]], folder: Path, stem: str) -> None:
     for key in holders:  # an order that all ranks share
         if key in nodes:
@@ -95,7 +82,7 @@ def _write(job: Job, _: Any, nodes: dict[str, Node], holders: dict[str, list[int
         entries = _write_chunks(data, nodes, holders, job.rank)
         index.write_text(json.dumps(entries))
 
-    job.together(write, undo=lambda: _remove(data, index))
+    job.together(write, undo=lambda: remove(data, index))
     job.together(lambda: None if job.rank else _publish(folder, stem, job.size))
 
 
@@ -135,60 +122,5 @@ def _publish(folder: Path, stem: str, ranks: int) -> None:
     with (temporary := folder / f"{stem}-0.tmp").open("wb") as stream:
         stream.write(dcp.encode({"files": files, "nodes": list(nodes.values())}))
         sync_file(stream)
-    _commit(temporary, folder / dcp.METADATA)
-    _remove(*(file for file in folder.iterdir() if dcp.OURS.fullmatch(file.name) and file.name not in files))
-
-
-def _export(job: Job, tree: Any, nodes: dict[str, Node], holders: dict[str, list[int]], path: Path, stem: str) -> None:
-    file = path if path.suffix == ".safetensors" else path / safetensors.WEIGHTS
-    temporary = file.with_name(f".{file.name}.{stem}.tmp")
-
-    def find_ties() -> dict[str, str]:
-        if file != path and (path / dcp.METADATA).exists():
-            raise ShardingError(f"{path} holds a checkpoint that hp.load would prefer. Export to another folder.")
-        if not isinstance(nodes["()"].item, Mapping) or any(len(ranks) < job.size for ranks in holders.values()):
-            raise ShardingError("format='safetensors' takes a module or a dict of tensors, the same on every rank.")
-        first: dict[Any, str] = {}
-        ties = {}
-        for node in list(nodes.values())[1:]:
-            name = node.keys[0]
-            if node.kind != "tensor" or not isinstance(name, str) or node.item.dtype not in safetensors.CODES:
-                raise ShardingError(
-                    f"safetensors can't hold {paths.label(node.keys)}. Give a flat dict from text to tensors of "
-                    f"{', '.join(safetensors.DTYPES)}, or use format='dcp'."
-                )
-            ties[name] = first.setdefault((node.value.layout, *map(memory, node.value.shards)), name)
-        return {name: other for name, other in ties.items() if name != other}
-
-    everyones = job.together(find_ties)
-    ties = {name: other for name, other in everyones[0].items() if all(t.get(name) == other for t in everyones)}
-    kept = [nodes[key] for key in list(holders)[1:] if nodes[key].keys[0] not in ties]
-    kept.sort(key=lambda node: -node.item.dtype.itemsize)  # so that each tensor is aligned
-    wholes = ((node.keys[0], node.read(node.value.layout.whole)[0]) for node in kept)
-
-    def write() -> None:
-        try:
-            if job.rank == 0:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                with temporary.open("xb") as stream:
-                    writer = safetensors.Writer(stream, {node.keys[0]: node.item for node in kept}, ties)
-                    for name, whole in wholes:
-                        writer.add(name, whole)
-                    writer.finish()
-        finally:
-            for _ in wholes:  # each is a collective, so rank 0 goes through them even when it has failed
-                pass
-
-    def publish() -> None:
-        if file != path and hasattr(getattr(tree, "config", None), "to_json_file"):
-            configs = {"config": copy.copy(tree.config), "generation_config": getattr(tree, "generation_config", None)}
-            configs["config"].dtype = getattr(tree, "dtype", None)  # from_pretrained casts the weights to it
-            for name, config in configs.items():
-                if config is not None:
-                    config.to_json_file(draft := file.with_name(f".{file.name}.{stem}.json.tmp"))
-                    _commit(draft, path / f"{name}.json")
-        _commit(temporary, file)
-        _remove(*(old for old in file.parent.glob(".*.hp-*.tmp") if old.name.startswith(f".{file.name}.hp-")))
-
-    job.together(write, undo=lambda: _remove(temporary))
-    job.together(lambda: None if job.rank else publish())
+    commit(temporary, folder / dcp.METADATA)
+    remove(*(file for file in folder.iterdir() if dcp.OURS.fullmatch(file.name) and file.name not in files))

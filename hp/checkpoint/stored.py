@@ -106,6 +106,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     chunks: tuple[Chunk, ...]
+    has_own_key: bool = False  # in a safetensors file: hp exported it as it was given, with no library's conversion
 
     def fill(self, shards: Sequence[torch.Tensor], wanted: Sequence[boxes.Box]) -> None:
         """Give each shard its box, reading only the chunks that meet one."""

@@ -123,6 +123,23 @@ def before_a_group_ends(callback: Callable[[Any], None]) -> None:
     kind.shutdown, kind.abort = preceded(kind.shutdown), preceded(kind.abort)
 
 
+# Made when a model of transformers is first sharded, for good
+
+
+def before_cache_updates(hook: Callable[[Any, torch.Tensor, torch.Tensor], None]) -> None:
+    """Have transformers' caches call `hook(layer, keys, values)` before they add those to one of their layers."""
+    cache: Any = importlib.import_module("transformers.cache_utils").Cache
+    original = cache.update
+
+    @functools.wraps(original)
+    def update(self: Any, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if layer_idx < len(self.layers):
+            hook(self.layers[layer_idx], key_states, value_states)
+        return original(self, key_states, value_states, layer_idx, *args, **kwargs)
+
+    cache.update = update
+
+
 # Made for a block, and then undone
 
 _ABSENT = object()

@@ -34,6 +34,7 @@ NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 NO_META = (UnsupportedOperatorException, NotImplementedError)
 
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+disabled_torch_function: Any = _C._disabled_torch_function_impl
 set_data = _C.TensorBase.data.__set__
 tolist = _C.TensorBase.tolist
 get_data = _C.TensorBase.data.__get__

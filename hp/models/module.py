@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hp import trees
-from hp.compat import private
+from hp.compat import hugging_face, private
 from hp.errors import ShardingError
 from hp.layout import Mesh, P
 from hp.models.layers import gather_by_layers
@@ -61,12 +61,12 @@ def distribute_module(
     check_specs(mesh, outputs, "outputs")
     hooked = first_matches(submodules, dict.fromkeys(outputs, P()))
     sharded_before = {id(x) for x in module.parameters() if isinstance(x, ShardedTensor)}
-    _distribute(module, mesh, specs, src)
+    _distribute(named_tensors(module), mesh, specs, src)
     empty = {name: x for name, x in named_tensors(module).items() if x.is_meta}
     if mesh.backend != "abstract":
         if init:
             _initialise(module, empty, init, mesh)
-            _distribute(module, mesh, specs, None)  # it may have put new tensors in place of ours
+            _distribute(named_tensors(module), mesh, specs, None)  # it may have put new tensors in place of ours
         elif empty:
             _recompute_buffers(module, mesh)
             module.register_forward_pre_hook(_check_filled)
@@ -78,6 +78,7 @@ def distribute_module(
         vars(x)["_reduction"] = layer_size, reduce_dtype or param_dtype or vars(x).get("_reduction", (0, None))[1]
     if mesh.backend == "distributed" and mesh.size > 1 and not private.has_pre_hook(module, replicas.note_module):
         module.register_forward_pre_hook(replicas.note_module)
+    _meet_transformers(module, mesh)
     for name, index in hooked.items():
         if index < len(outputs):
             spec = list(outputs.values())[index]
@@ -87,9 +88,33 @@ def distribute_module(
     return module
 
 
-def _distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P], src: int | None) -> None:
+def replicate_plain_tensors(module: nn.Module, mesh: Mesh) -> None:
+    """For what was added after sharding, such as an adapter. As under DDP, the first rank's values count."""
+    reduction = next((vars(x)["_reduction"] for x in module.parameters() if "_reduction" in vars(x)), None)
+    added = {name: x for name, x in named_tensors(module).items() if not isinstance(x, ShardedTensor)}
+    _distribute(added, mesh, {}, src=0)
+    for x in added.values():
+        if reduction and isinstance(x, nn.Parameter):
+            vars(x)["_reduction"] = reduction
+
+
+def _meet_transformers(module: nn.Module, mesh: Mesh) -> None:
+    models = list(filter(hugging_face.is_pretrained, module.modules()))
+    if models:
+        hugging_face.split_static_caches()
+    for inner in [module, *models] if mesh.backend == "distributed" and mesh.size > 1 else ():
+        if not private.has_pre_hook(inner, _check_trainer):  # peft and trl call the inner ones directly
+            inner.register_forward_pre_hook(_check_trainer, prepend=True)
+
+
+def _check_trainer(module: nn.Module, args: Any) -> None:
+    if not state.tracer and hugging_face.has_trainer():
+        hugging_face.refuse_stock_trainer()
+
+
+def _distribute(by_name: dict[str, torch.Tensor], mesh: Mesh, specs: dict[str, P], src: int | None) -> None:
     """Everything is checked before anything is changed."""
-    tensors = {id(x): (name, x) for name, x in reversed(named_tensors(module).items())}
+    tensors = {id(x): (name, x) for name, x in reversed(by_name.items())}
     named = dict(reversed(tensors.values()))
     layouts = trees.map_with_specs(
         lambda x, spec: layout_for(x, mesh, spec), named, {name: specs.get(name, P()) for name in named}, "module"

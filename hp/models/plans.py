@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,21 +15,25 @@ from hp.layout.spec import axes_of
 from hp.runtime.place import first_matches
 
 # For each of transformers' styles: whether it splits a layer's outputs or its inputs, and in how many fused groups.
-_COLUMNS, _ROWS = "outputs", "inputs"
+_COLUMNS, _ROWS, _EXPERTS = "outputs", "inputs", "experts"
 _STYLES: dict[str, tuple[str | None, int]] = {
     **dict.fromkeys(
         "colwise colwise_rep colwise_gather_output local_colwise unit_colwise embedding_colwise".split(), (_COLUMNS, 1)
     ),
-    **dict.fromkeys("rowwise rowwise_rep rowwise_split_input local_rowwise embedding_rowwise".split(), (_ROWS, 1)),
+    **dict.fromkeys(
+        "rowwise rowwise_rep rowwise_split_input local_rowwise unit_rowwise embedding_rowwise".split(), (_ROWS, 1)
+    ),
+    "grouped_gemm": (_EXPERTS, 1),
     "packed_colwise": (_COLUMNS, 2),
     "packed_rowwise": (_ROWS, 2),
     # These only say where to communicate, which hp works out.
     **dict.fromkeys(
         "replicate replicated_with_grad_allreduce sequence_parallel moe_tp_experts moe_identity_expert "
-        "mla_kv_a_proj all_reduce gather local".split(),
+        "mla_kv_a_proj all_reduce gather local local_params ep_dispatch_experts".split(),
         (None, 1),
     ),
 }
+_LARGE = 1 << 23  # elements of a weight
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -53,7 +58,7 @@ def _exactly(name: str) -> str:
 
 
 def tp_plan(module: nn.Module, axis: str) -> dict[str, P]:
-    """A Hugging Face model's own tensor-parallel plan, over `axis`.
+    """A Hugging Face model's own tensor-parallel plan, over `axis`. Each expert is split as a dense MLP is.
 
     >>> model = torch.nn.ModuleDict({"up": torch.nn.Linear(4, 8), "down": torch.nn.Linear(8, 4)})
     >>> model._tp_plan = {"up": "colwise", "down": "rowwise"}
@@ -65,7 +70,12 @@ def tp_plan(module: nn.Module, axis: str) -> dict[str, P]:
         for prefix, inner in module.named_modules()
         for pattern, style in (getattr(inner, "_tp_plan", None) or {}).items()
     }
-    if not styles:
+    experts = {
+        f"{prefix}.{name}": spec
+        for prefix, inner in module.named_modules()
+        for name, spec in _of_experts(inner, axis).items()
+    }
+    if not styles and not experts:
         raise ShardingError(
             f"{type(module).__name__} has no tensor-parallel plan of its own (`_tp_plan`). "
             f"Write one, such as {{r'up\\.weight$': hp.P({axis!r}), r'down\\.weight$': hp.P(None, {axis!r})}}."
@@ -83,7 +93,38 @@ def tp_plan(module: nn.Module, axis: str) -> dict[str, P]:
         style = next((s for n in names for pattern, s in styles.items() if _matches(n, pattern)), None)
         if style and (spec := _styled(module.get_submodule(owner), name, weight, axis, *_STYLES[style])):
             plan[_exactly(name)] = spec
+        elif name in experts:
+            plan[_exactly(name)] = experts[name]
+    _warn_of_whole_weights(module, plan)
     return plan
+
+
+def _of_experts(module: nn.Module, axis: str) -> dict[str, P]:
+    """transformers' plans leave experts to expert parallelism. Its modules of experts say how their weights lie."""
+    facts = vars(module)
+    if "is_concatenated" not in facts:
+        return {}
+    width = Interleaved(axis, 2) if facts["is_concatenated"] and facts.get("has_gate", True) else axis
+    up, down = P(None, width), P(None, None, axis)
+    if facts["is_transposed"]:
+        up, down = P(None, None, width), P(None, axis)
+    biases = dict.fromkeys(["gate_up_proj_bias", "up_proj_bias"], P(None, width))
+    return {"gate_up_proj": up, "up_proj": up, "down_proj": down, **biases}
+
+
+def _warn_of_whole_weights(module: nn.Module, plan: dict[str, P]) -> None:
+    """Of those that are large, or larger than any that the plan splits."""
+    split = {id(x): x.numel() for name, x in module.named_parameters(remove_duplicate=False) if _exactly(name) in plan}
+    bound = min(_LARGE, max(split.values(), default=_LARGE))
+    whole = {name: x.numel() for name, x in module.named_parameters() if id(x) not in split and x.numel() > bound}
+    if whole:
+        names = sorted(whole, key=whole.__getitem__, reverse=True)
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(
+            f"{type(module).__name__}'s tensor-parallel plan leaves {', '.join(names[:3])}{more} whole on every rank: "
+            f"{sum(whole.values()):,} elements. Add patterns for them to the plan, or split them with hp.fsdp.",
+            stacklevel=3,
+        )
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -94,6 +135,8 @@ def _styled(layer: nn.Module, name: str, weight: torch.Tensor, axis: str, side: 
     is_bias = weight.ndim == 1 or name.endswith("bias")
     if side is None or not weight.ndim or (is_bias and side == _ROWS):
         return None
+    if side == _EXPERTS:
+        return P(axis)
     inputs_first = isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D"
     last = is_bias or (side == _COLUMNS) == inputs_first
     return P(*[None] * (weight.ndim - (1 if last else 2)), Interleaved(axis, groups) if groups > 1 else axis)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hp import trees
-from hp.compat import private
+from hp.compat import hugging_face, private
 from hp.errors import ShardingError, user_line
 from hp.layout import Mesh
 from hp.runtime.agreement import agree
@@ -41,6 +41,7 @@ class Jitted:
     """What `jit` returns."""
 
     __wrapped__: Callable[..., Any]
+    _refuses = True  # where a trace raises a ShardingError. Otherwise the call runs eagerly
 
     def __init__(self, fn: Callable[..., Any], compile: bool) -> None:
         if not callable(fn):
@@ -51,6 +52,7 @@ class Jitted:
         self._kept = 0  # traces, including those that were dropped since
         self._last: dict[str, str] = {}
         self._eager_checkpoints: dict[int, Obstacle] = {}
+        self._cached_calls: dict[int, Jitted] = {}  # by a function's id, for its calls with a cache of transformers
         self._setbacks = Setbacks(getattr(fn, "__name__", type(fn).__name__))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -63,6 +65,8 @@ class Jitted:
         found = getattr(self.__wrapped__, name)
         if not isinstance(found, types.MethodType):
             return found
+        if name == "generate" and hugging_face.is_model(self.__wrapped__) and not state.tracer:
+            return hugging_face.generating(self.__wrapped__, self._call_with_a_cache, self._setbacks.tell)
 
         @functools.wraps(found)
         def method(*args: Any, **kwargs: Any) -> Any:
@@ -88,9 +92,23 @@ class Jitted:
         if state.manual or private.in_functorch() or private.in_forward_ad():
             cause = "calls it under torch.func or shard_map, which must see each op"
             return self._setbacks.run(eager, Obstacle(user_line(), cause))
+        given = Description((args, kwargs))
+        if any(map(hugging_face.is_cache, given.others)):
+            return self._call_with_a_cache(self.__wrapped__, *args, **kwargs)
+        return self._replay(given, args, kwargs, eager)
+
+    def _call_with_a_cache(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._for_caches(fn)(*args, **kwargs)
+
+    def _for_caches(self, fn: Callable[..., Any]) -> "Jitted":
+        if id(fn) not in self._cached_calls:
+            self._cached_calls[id(fn)] = hugging_face.cached_calls(fn, self._compile)
+        return self._cached_calls[id(fn)]
+
+    def _replay(self, given: Description, args: Any, kwargs: Any, eager: Callable[[], Any]) -> Any:
+        """Replay a trace that fits the arguments, which may first have to be made, or else call `eager`."""
         if not self._checked or agree.always():
             self._check_ranks_agree(args, kwargs)
-        given = Description((args, kwargs))
         key = (modes(), *given.key)
         found, change = self._find(key, given, args, kwargs)
         if private.has_saved_tensor_hooks():
@@ -107,6 +125,8 @@ class Jitted:
     def program(self, *args: Any, **kwargs: Any) -> Replayable | Obstacle:
         """This process's program for these arguments, or why it has none. Print it."""
         given = Description((args, kwargs))
+        if any(map(hugging_face.is_cache, given.others)):
+            return self._for_caches(self.__wrapped__).program(*args, **kwargs)
         key = (modes(), *given.key)
         if found := self._find(key, given, args, kwargs)[0]:
             return found
@@ -146,7 +166,7 @@ class Jitted:
         except Unreplayable as error:
             return error.obstacle, lambda: None
         except Exception as error:  # if it is the function's own, an eager run raises it too
-            if isinstance(error, ShardingError) or not forgiving:
+            if (isinstance(error, ShardingError) and self._refuses) or not forgiving:
                 raise
             return Obstacle.of(error), lambda: None
 

@@ -62,7 +62,11 @@ def plain_sources(tracer: Tracer, positions: range, inputs: Sequence[Var]) -> Pl
     subject = f"a plain tensor that meets a sharded one under hp.jit, first at {met[0].line}," if met else ""
     mesh = met[0].mesh if met else next(iter(drawn.values()))[0]
     splits = any(split for _, _, split in drawn.values())
+    # In order of use. That of the arguments may differ between processes, as in a dict that was made from a set.
+    reads = [var for position in positions for kernel in tracer.nodes[position].kernels for var in kernel.reads]
+    first_use = {var.storage: k for k, var in reversed(list(enumerate(reads)))}
     sources = [i for i, var in enumerate(inputs) if var.storage in needed]
+    sources.sort(key=lambda i: first_use.get(inputs[i].storage, len(reads)))
     return PlainSources(mesh, subject, sources, recipe, _first_unseeded(tracer, positions, draws), splits)
 
 
