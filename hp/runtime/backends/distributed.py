@@ -15,7 +15,7 @@ from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Coords, Mesh, boxes
 from hp.layout.moves import Hop
-from hp.runtime.backends import job, parcels
+from hp.runtime.backends import job, mailbox, parcels
 from hp.runtime.backends.base import Backend, Wait, arrivals
 from hp.runtime.backends.parcels import as_bytes
 from hp.runtime.context import MAIN, state, this_thread
@@ -51,7 +51,8 @@ _Held = Callable[[torch.Tensor], torch.Tensor]  # for a tensor that is needed af
 _Started = tuple[Any, Callable[[], list[torch.Tensor]]]  # the library's work, and what then gives each hop's shard
 _backends: dict[Mesh, "Distributed"] = {}
 _in_flight: dict[int, tuple[Any, Any]] = {}  # on NCCL: each collective's group and work, until it is waited for
-job.ON_END += [_backends.clear, _in_flight.clear]
+_mailboxes: dict[Any, mailbox.Mailbox | None] = {}  # by group
+job.ON_END += [_backends.clear, _in_flight.clear, _mailboxes.clear]
 
 
 def _take_turns(group: Any) -> None:
@@ -248,6 +249,11 @@ class Distributed(Backend):
     def _all_reduce(self, hop: Hop, shard: torch.Tensor, spare: bool) -> tuple[Any, Callable[[], torch.Tensor]]:
         group, kind = self.group(hop.axes, shard.device), hop.reduction
         count, native = group.size(), shard.dtype in SUMMABLE
+        if is_small(shard, count) and (shared := self._mailbox(group, hop)):
+            if shared.last:
+                self.wait(shared.last, hop)
+            started = shared.all_reduce(shard, kind)
+            return started, lambda: started.total
         if is_small(shard, count):
             copies = torch.stack([shard] * count).contiguous()
             terms = torch.empty_like(copies)
@@ -261,6 +267,15 @@ class Distributed(Backend):
             total = shard.contiguous() if spare else shard.clone(memory_format=torch.contiguous_format)
             return group.allreduce([total]), lambda: total
         return self._reduce_in_parts(hop, shard)
+
+    def _mailbox(self, group: Any, hop: Hop) -> mailbox.Mailbox | None:
+        if group not in _mailboxes and self.has_peers and group.size() > 1 and this_thread.role == MAIN:
+            try:
+                with private.no_modes():
+                    _mailboxes[group] = mailbox.open_for(group, SMALL // group.size(), self.timeout.total_seconds())
+            except RuntimeError as error:
+                raise self.gave_up(f"the {hop.kind} over {hop.axes}", "", error) from None
+        return _mailboxes.get(group)
 
     def _tiled(self, hop: Hop, shard: torch.Tensor) -> _Started:
         """The library's own all_gather or reduce_scatter, which needs no buffer."""
