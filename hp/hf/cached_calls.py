@@ -44,6 +44,7 @@ class _Window(StaticSlidingWindowLayer):
     """
 
     seen: torch.Tensor
+    cumulative_length_int: int
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if key_states.shape[-2] != 1:

@@ -54,6 +54,9 @@ class Trainer(transformers.Trainer):
     Other trainers take it as a mixin: `class T(hp.hf.Trainer, trl.SFTTrainer)`.
     """
 
+    args: Any
+    accelerator: Any
+
     def __init__(self, model: Any = None, *args: Any, batch_spec: Any = None, **kwargs: Any) -> None:
         module = without_jit(model)
         self._batches = Batches(_mesh_of(module), P() if batch_spec is None else batch_spec)
