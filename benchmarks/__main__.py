@@ -31,6 +31,7 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "medium-alone": (2, False, lambda: blocks.run("medium", EAGER, 20, "cpu", False)),
     "simulated": (4, False, lambda: blocks.run("medium", ["plain", "hp simulated"], 15, "cpu", False)),
     "llama": (2, True, lambda: training().tensor_parallel(15)),
+    "decoding": (2, True, lambda: training().decoding(7)),
     "deep": (2, True, lambda: training().data_parallel("deep", 30)),
     "wide": (2, True, lambda: training().data_parallel("wide", 15)),
     "deep-memory": (2, True, lambda: training().peak_memory("deep")),

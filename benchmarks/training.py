@@ -33,9 +33,31 @@ def tokens(rows: int, length: int) -> torch.Tensor:
     return torch.randint(1024, (rows, length), generator=torch.Generator().manual_seed(1))
 
 
+def with_dtensor(model: Any) -> Any:
+    columns = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
+    rows = {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+    return parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), columns | rows)
+
+
+def with_hp(model: Any) -> Any:
+    """The same split: the embedding and the head stay whole."""
+    plan = {pattern: spec for pattern, spec in hp.tp_plan(model, "tp").items() if "layers" in pattern}
+    return hp.distribute_module(model, hp.Mesh((dist.get_world_size(),), ("tp",)), plan)
+
+
+def decoding(rounds: int, length: int = 32) -> None:
+    def generating(model: Any) -> Call:
+        options = {"min_new_tokens": length, "max_new_tokens": length, "use_cache": True, "pad_token_id": 0}
+        return lambda: model.eval().generate(tokens(1, 8), **options)
+
+    build = functools.partial(llama, 768, 6)
+    models = {"DTensor": with_dtensor(build()), "one device": build(), "hp eager": with_hp(build())}
+    calls = {name: generating(model) for name, model in (models | {"hp jit": hp.jit(with_hp(build()))}).items()}
+    race(f"Llama, {length} generated tokens, {dist.get_world_size()} ranks", calls, rounds, calls["one device"]())
+
+
 def tensor_parallel(rounds: int) -> None:
     ranks, ids = dist.get_world_size(), tokens(2, 64)
-    mesh, theirs = hp.Mesh((ranks,), ("tp",)), init_device_mesh("cpu", (ranks,))
 
     def step(model: Any) -> Call:
         def call() -> torch.Tensor:
@@ -46,13 +68,10 @@ def tensor_parallel(rounds: int) -> None:
         return call
 
     def dtensor() -> Any:
-        columns = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-        rows = {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
-        return parallelize_module(llama(256, 4), theirs, columns | rows)
+        return with_dtensor(llama(256, 4))
 
     def ours() -> Any:
-        model = llama(256, 4)
-        return hp.distribute_module(model, mesh, {k: v for k, v in hp.tp_plan(model, "tp").items() if "layers" in k})
+        return with_hp(llama(256, 4))
 
     models = {
         "DTensor": dtensor(),

@@ -11,7 +11,7 @@ import hp.testing
 from docs import list_rules
 
 ROOT = Path(__file__).parent.parent
-PUBLIC = {name: getattr(module, name) for module in (hp, hp.testing) for name in module.__all__}
+PUBLIC = {name: getattr(module, name) for module in (hp, hp.testing, hp.hf) for name in module.__all__}
 LAYERS = [
     "errors trees compat",
     "layout",
