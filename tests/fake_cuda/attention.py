@@ -112,7 +112,7 @@ def efficient_backward(grad, q, k, v, bias, out, lse, seed, offset, p, wanted, c
 
 def cudnn(q, k, v, bias, wants_lse, p=0.0, causal=False, debug=False, *, scale=None):
     calls["cudnn"] += 1
-    assert q.dtype in (torch.float16, torch.bfloat16)
+    assert q.dtype in (torch.float16, torch.bfloat16) and k.shape[2] > 1
     out, lse = _forward(q, k, v, bias, 0 if causal else None, scale, p, seed := _new_seed(q, p))
     lse = lse[..., None] if wants_lse else None
     return _like(q, out), lse, None, None, q.shape[2], k.shape[2], *map(torch.clone, seed), None

@@ -17,6 +17,7 @@ KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 SPLITS = {"batch and head": P("x", "y"), "empty shards": P(("x", "y")), "position": P(None, "x", "y")}
+INTERLEAVED = P(None, "x", hp.Interleaved("y", groups=2))
 attend = F.scaled_dot_product_attention
 
 
@@ -73,6 +74,40 @@ def test_dropout_differs_by_shard_and_by_call_and_backward_has_the_same_mask(ker
             masks.append(hp.gather(mask.detach()).float())
     by_head = torch.stack(masks).flatten(0, 2).flatten(1).round()
     assert len(by_head.unique(dim=0)) == len(by_head) and abs(by_head.mean().item() - 0.5) < 0.02
+
+
+def test_causal_attention_on_an_interleaved_sequence(kernel):
+    fn, mesh = lambda q, k, v, mask=None: attend(q, k, v, mask, is_causal=True), simulated(1, 2)
+    assert_matches(fn, operands(), mesh, [INTERLEAVED] * 3, "jit")
+    assert_matches(fn, operands(grad=False), mesh, [INTERLEAVED] * 3)
+    if kernel != "flash" or DEVICE == "cpu":
+        mask = torch.arange(44, device=DEVICE) >= torch.tensor([0, 13, 35], device=DEVICE).view(3, 1, 1, 1)
+        assert_matches(fn, [*operands(), mask], mesh, [*[INTERLEAVED] * 3, P()])
+
+
+def test_causal_attention_takes_linear_memory(kernel):
+    def step(x):
+        mask = None if kernel == "flash" else torch.ones(1, x.shape[2], dtype=torch.bool, device=DEVICE)
+        torch.autograd.grad(attend(x.requires_grad_(), x, x, mask, is_causal=True).sum(), x)
+
+    mesh = simulated(1, 2)
+    short, long = (hp.explain(step, hp.Layout(mesh, (1, 2, n << 16, 64), INTERLEAVED, torch.bfloat16)) for n in (1, 2))
+    assert long.peak_bytes < 2.01 * short.peak_bytes
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="the CPU's kernel has no dropout")
+@pytest.mark.parametrize("stage", ["eager", "jit"])
+def test_each_tile_of_causal_attention_drops_its_own_weights_and_backward_drops_the_same(kernel, stage):
+    q = hp.distribute(torch.zeros(2, 4, 32, 32, device=DEVICE, dtype=torch.bfloat16), simulated(1, 2), INTERLEAVED)
+    v = (q + torch.eye(32, device=DEVICE, dtype=q.dtype)).requires_grad_()
+    weights = STAGES[stage](lambda q, v: attend(q, q, v, dropout_p=0.5, is_causal=True))(q, v)
+    (grad,) = torch.autograd.grad(weights.sum(), v)
+    weights = hp.gather(weights.detach())
+    assert_close(grad[..., 0], weights.sum(2))
+    kept = weights > 0
+    assert_close(weights, kept.tril() * 2 / torch.arange(1, 33, device=DEVICE, dtype=q.dtype)[:, None])
+    squares = torch.stack([kept[..., at : at + 8, at : at + 8] for at in range(0, 32, 8)])
+    assert len(squares.flatten(1).int().unique(dim=0)) == 4
 
 
 def test_explain_foresees_a_step_of_llama(kernel):

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import hp
 from hp.testing import assert_matches
-from tests.helpers import assert_equal, kinds, put, square, traffic
+from hp.testing.laws import assert_matches_on
+from tests.helpers import assert_equal, kinds, line, put, square, traffic
 
 aten = torch.ops.aten
 CASES = {
@@ -51,35 +52,42 @@ def test_attention_takes_no_traffic(queries, keys, key_heads):
     assert (kinds(log), hp.layout_of(grad)) == ([], hp.layout_of(q))
 
 
-def reference(q, k, v, bias, causal, shift, p, seed):
-    """Attention, and its log-sum-exp. The dropout mask depends on the seed alone."""
-    assert q.numel()
+def scores_of(q, k, bias, causal, shift):
+    assert q.numel() and k.numel()
     scores = q @ k.mT / math.sqrt(q.shape[-1]) + (0 if bias is None else bias)
-    if causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[2:]).tril(shift) == 0, -math.inf)
-    keep = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed))) >= p
-    return scores.softmax(-1) * keep @ v, scores.logsumexp(-1)
+    return scores.masked_fill(torch.ones(scores.shape[2:]).tril(shift) == 0, -math.inf) if causal else scores
 
 
-def pull_back(grad, q, k, v, bias, *rest):
-    """The gradients of `reference`, by hand: autograd is off inside a kernel."""
-    eye = torch.eye(k.shape[2]).expand(*k.shape[:2], -1, -1)
-    kept, weights = reference(q, k, eye, bias, *rest)[0], reference(q, k, eye, bias, *rest[:2], 0, 0)[0]
-    scores = kept * (grad @ v.mT)
-    scores = scores - weights * scores.sum(-1, keepdim=True)
-    return scores @ k / math.sqrt(q.shape[-1]), scores.mT @ q / math.sqrt(q.shape[-1]), kept.mT @ grad, scores
+def kept(scores, p, seed):
+    """The dropout mask, which depends on the seed alone."""
+    return torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed))) >= p
+
+
+def reference(q, k, v, bias, causal, shift, p, seed):
+    """Attention, and its log-sum-exp."""
+    scores = scores_of(q, k, bias, causal, shift)
+    return scores.softmax(-1) * kept(scores, p, seed) @ v, scores.logsumexp(-1)
+
+
+def pull_back(grad, q, k, v, out, lse, bias, causal, shift, p, seed):
+    """The gradients of `reference`, from its saved results, as the real kernels work them out."""
+    weights = (scores_of(q, k, bias, causal, shift) - lse[..., None]).exp()
+    keep = kept(weights, p, seed)
+    scores = weights * (grad @ v.mT * keep - (grad * out).sum(-1, keepdim=True))
+    scaled = scores / math.sqrt(q.shape[-1])
+    return scaled @ k, scaled.mT @ q, (weights * keep).mT @ grad, scores
 
 
 def efficient(q, k, v, bias, compute_lse, p=0.0, causal=False, *, scale=None):
-    assert bias is None or (bias.shape[:3] == q.shape[:3] and bias.stride(2) % 8 == 0)
+    assert bias is None or (bias.shape[:3] == q.shape[:3] and bias.stride(2) % 8 == bias.storage_offset() % 8 == 0)
     out, lse = reference(q, k, v, bias, causal, 0, p, seed := torch.initial_seed())
-    return out, F.pad(lse, (0, -q.shape[2] % 32)), torch.tensor(seed), torch.tensor(0)
+    lse = F.pad(lse, (0, -q.shape[2] % 32)) if compute_lse else lse[..., :0]
+    return out, lse, torch.tensor(seed), torch.tensor(0)
 
 
 def efficient_backward(grad, q, k, v, bias, out, lse, seed, offset, p, mask, causal=False, *, scale=None):
     assert lse.shape[2] % 32 == 0
-    torch.testing.assert_close(lse[..., : q.shape[2]], reference(q, k, v, bias, causal, 0, p, seed)[1])
-    *grads, scores = pull_back(grad, q, k, v, bias, causal, 0, p, seed)
+    *grads, scores = pull_back(grad, q, k, v, out, lse[..., : q.shape[2]], bias, causal, 0, p, seed)
     return *grads, scores if mask[3] else None
 
 
@@ -91,15 +99,27 @@ def flash(q, k, v, p=0.0, causal=False, debug=False, *, scale=None):
 
 def flash_backward(grad, q, k, v, out, lse, cum_q, cum_k, max_q, max_k, p, causal, state, unused, *, scale=None):
     assert (max_q, max_k) == (q.shape[2], k.shape[2])
-    return pull_back(grad, q, k, v, None, causal, max_k - max_q, p, state[0].item())[:3]
+    return pull_back(grad, q, k, v, out, lse, None, causal, max_k - max_q, p, state[0].item())[:3]
+
+
+def cudnn(q, k, v, bias, compute_lse, p=0.0, causal=False, debug=False, *, scale=None):
+    assert k.shape[2] > 1
+    out, lse = reference(q, k, v, bias, causal, 0, p, seed := torch.initial_seed())
+    lse = lse[..., None] if compute_lse else None
+    return out, lse, None, None, q.shape[2], k.shape[2], torch.tensor(seed), torch.tensor(0), None
+
+
+def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, cum_q, cum_k, max_q, max_k, p, causal, *, scale=None):
+    assert (max_q, max_k) == (q.shape[2], k.shape[2])
+    return pull_back(grad, q, k, v, out, lse[..., 0], bias, causal, 0, p, seed)[:3]
 
 
 @pytest.fixture
 def stand_ins():
     library = torch.library.Library("aten", "IMPL")
-    for name, forward, backward in ("efficient", efficient, efficient_backward), ("flash", flash, flash_backward):
-        library.impl(f"_scaled_dot_product_{name}_attention", forward, "CPU")
-        library.impl(f"_scaled_dot_product_{name}_attention_backward", backward, "CPU")
+    for forward, backward in (efficient, efficient_backward), (flash, flash_backward), (cudnn, cudnn_backward):
+        library.impl(f"_scaled_dot_product_{forward.__name__}_attention", forward, "CPU")
+        library.impl(f"_scaled_dot_product_{forward.__name__}_attention_backward", backward, "CPU")
     yield
     library._destroy()
 
@@ -107,13 +127,41 @@ def stand_ins():
 KERNELS = {
     "efficient": lambda q, k, v, p: aten._scaled_dot_product_efficient_attention(q, k, v, None, True, p, True)[0],
     "flash": lambda q, k, v, p: aten._scaled_dot_product_flash_attention(q, k, v, p, True)[0],
+    "cudnn": lambda q, k, v, p: aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, p, True)[0],
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ["efficient", "flash"])
 def test_the_cuda_kernels_give_the_unsharded_answer(stand_ins, name):
     inputs = map(torch.randn, [(2, 3, 6, 8), (2, 3, 8, 8), (2, 3, 8, 8)])
     assert_matches(lambda *qkv: KERNELS[name](*qkv, 0.0), *inputs, examples=25, fallback=False)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("keys", [7, 18, 21])
+@pytest.mark.parametrize("split", [hp.Interleaved("x", groups=2), hp.Ragged("x", (1, 9, 0, 8))], ids=str)
+def test_the_cuda_kernels_are_causal_by_position(stand_ins, name, keys, split):
+    inputs = [torch.randn(1, 2, length, 8, requires_grad=True) for length in (18, keys, keys)]
+    layouts = [hp.Layout(line(), x.shape, hp.P(None, None, s)) for x, s in zip(inputs, (split, "x", None))]
+    assert_matches_on(lambda *qkv: KERNELS[name](*qkv, 0.0), inputs, layouts, fallback=False)
+
+
+def test_an_interleaved_log_sum_exp_is_padded_as_the_whole_one_is(stand_ins):
+    attend, x = (
+        lambda x: aten._scaled_dot_product_efficient_attention(x, x, x, None, True, 0, True)[1],
+        torch.randn(1, 2, 24, 8),
+    )
+    assert_equal(attend(put(x, None, None, hp.Interleaved("x", groups=2))), attend(x))
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 24, 24), (1, 1, 1, 24)], ids=["full", "expanded"])
+def test_a_causal_bias_gets_its_gradient(stand_ins, shape):
+    def attend(q, bias):
+        return aten._scaled_dot_product_efficient_attention(q, q, q, bias.expand(1, 2, 24, 24), True, 0, True)[0]
+
+    inputs = [torch.randn(size, requires_grad=True) for size in ((1, 2, 24, 8), shape)]
+    specs = hp.P(None, None, hp.Interleaved("x", groups=2)), hp.P()
+    assert_matches_on(attend, inputs, [hp.Layout(line(), x.shape, spec) for x, spec in zip(inputs, specs)])
 
 
 def test_a_bias_gets_its_gradient(stand_ins):

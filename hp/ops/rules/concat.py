@@ -31,6 +31,8 @@ def _joined(pieces: Sequence[Dim], spans: Sequence[range]) -> Dim:
     if not split:
         return Dim.whole(total)
     largest, span = max(split, key=lambda pair: pair[0].size)
+    if largest.size == total:  # the others are empty, as a new cache of keys is
+        return largest
     if all(piece in (largest, Dim.whole(largest.size)) for piece in pieces if piece.size) and len(split) > 1:
         return Dim.flatten([Dim.whole(total // largest.size), largest])
     if all(len(piece) == 1 and piece.axes == largest.axes for piece, _ in split):

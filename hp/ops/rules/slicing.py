@@ -114,10 +114,15 @@ def piece_backward(
     if "index" not in bound and not layout.dims[dim].axes and grad is layout.with_dim(dim, Dim.whole(grad.shape[dim])):
         return Plan((grad,), (layout,), lambda here, shard: here.call(shard, input_sizes=here.shape))
 
+    start = layout
+    if "index" not in bound:  # zeros of which the slice is no local view would travel both ways
+        indices = range(input_sizes[dim])[bound["start"] : bound["end"] : bound["step"]]
+        start = layout.with_dim(dim, _sliceable(layout.dims[dim], [indices]))
+
     def steps(run: Run, grad: torch.Tensor) -> torch.Tensor:
-        zeros = run.local(lambda here, shard: shard.new_zeros(here.shape), layout, grad.new_empty(()))
+        zeros = run.local(lambda here, shard: shard.new_zeros(here.shape), start, grad.new_empty(()))
         _piece(zeros, bound).copy_(grad)
-        return zeros
+        return run.move(zeros, layout)
 
     return Steps(steps)
 
