@@ -12,6 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from hp.compat import private
 from hp.compat.private import SHALLOW_COPY, FakeTensor, Op, is_in_thread_state
 
 _C: Any = torch._C
@@ -76,6 +77,48 @@ def around_control_flow(wrapper: Callable[[str, Any, Callable[[], Any]], Any]) -
         utils.setup_compilation_env = functools.partial(with_remedy, utils.setup_compilation_env)
 
 
+_FLEX_BODY = """
+def {name}(*args, **kwargs):
+    if torch.compiler.is_dynamo_compiling():  # it is being traced as part of a larger function
+        return _hp_original_{name}(*args, **kwargs)
+    result = _hp_ask_{name}(_hp_frame_callback(), args, kwargs, False)
+    if result is NotImplemented:
+        try:
+            return _hp_original_{name}(*args, **kwargs)
+        except Exception:
+            result = _hp_ask_{name}(_hp_frame_callback(), args, kwargs, True)
+            if result is NotImplemented:
+                raise
+    return result
+"""
+
+
+def before_flex(name: str, instead: Callable[..., Any]) -> None:
+    """Have a function of `torch.nn.attention.flex_attention` ask `instead` first, and again if torch's way fails.
+
+    That gets the original, torch.compile's back end or None, the arguments, the keywords, and whether it has failed.
+    It returns the result or NotImplemented. The function's code is swapped, since its users may have imported it
+    already, or compiled it. The new code runs among its module's globals, so what it needs is put there.
+    """
+    names = vars(private.flex_attention)
+    function = names[name]
+    original = private.copy_of(function, names)
+
+    def ask(callback: Any, *call: Any) -> Any:
+        result = instead(original, private.compile_backend(callback), *call)
+        if result is not NotImplemented:
+            private.count_as_compiled()
+        return result
+
+    names |= {f"_hp_original_{name}": original, f"_hp_ask_{name}": ask, "_hp_frame_callback": private.frame_callback}
+    made: dict[str, Any] = {}
+    exec(compile(_FLEX_BODY.format(name=name), "<hp flex>", "exec"), made)
+    function.__code__, function.__wrapped__ = made[name].__code__, original
+    function.__defaults__ = function.__kwdefaults__ = None
+    private.hide_from_compiler(function, with_calls=False)  # so torch.compile starts at the original
+    private.hide_from_compiler(ask)
+
+
 def give_meta_kernel(op: Op, kernel: Callable[..., Any] = lambda *args, **kwargs: None) -> None:
     """Unless torch has one. The default suits an op that only writes, which torch's fakes would run on real zeros."""
     if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta"):
@@ -138,6 +181,23 @@ def before_cache_updates(hook: Callable[[Any, torch.Tensor, torch.Tensor], None]
         return original(self, key_states, value_states, layer_idx, *args, **kwargs)
 
     cache.update = update
+
+
+def around_experts(wrapper: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Have transformers' modules of experts run `wrapper(name, forward)` in place of the forward of that name."""
+    registry: Any = importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
+    original = registry.get_interface
+    registry.get_interface = lambda name, default: wrapper(name, original(name, default))
+
+
+def around_masks(preparing: Callable[..., Any], building: Callable[..., Any]) -> None:
+    """Have transformers call each with its own function first, and then that function's arguments."""
+    masks: Any = importlib.import_module("transformers.masking_utils")
+    prepare, build = masks._preprocess_mask_arguments, masks.sdpa_mask
+    masks._preprocess_mask_arguments = lambda *args, **kwargs: preparing(prepare, *args, **kwargs)
+    masks.sdpa_mask = functools.wraps(build)(lambda *args, **kwargs: building(build, *args, **kwargs))
+    if masks.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is build:
+        masks.ALL_MASK_ATTENTION_FUNCTIONS.register("sdpa", masks.sdpa_mask)
 
 
 # Made for a block, and then undone

@@ -5,6 +5,7 @@ import functools
 import operator
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.distributed import distributed_c10d
+from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_modes
 
@@ -114,10 +116,11 @@ def is_ordinary(fake: Any) -> bool:
     return fake.constant is None and not fake._is_zerotensor()
 
 
-def hide_from_compiler(function: Any) -> None:
-    """Have torch.compile run the function as it is, with all that it calls."""
+def hide_from_compiler(function: Any, with_calls: bool = True) -> None:
+    """Have torch.compile run the function as it is, and by default all that it calls."""
     frames = _C._dynamo.eval_frame
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    calls = frames._FrameAction.SKIP if with_calls else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, calls))
 
 
 def is_under_torch_compile() -> bool:
@@ -493,3 +496,63 @@ def is_from_a_collective(error: Exception) -> bool:
     """Whether one of torch's functional collectives raised it. gloo's errors have no type of their own."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return isinstance(op := frame.f_locals.get("self"), Op) and op.namespace == "_c10d_functional"
+
+
+def compile_backend(callback: Any) -> Any:
+    """That of the torch.compile which set this `frame_callback()`, or None."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback or None
+
+
+frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def count_as_compiled() -> None:
+    """In newer versions, torch.compile with fullgraph=True raises after a call in which it has compiled nothing."""
+    swap = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if swap and swap(-1) >= 0:
+        swap(1)
+
+
+@contextlib.contextmanager
+def above_dispatch() -> Iterator[None]:
+    """Inside an op's kernel: run as a user's code does, with autograd, vmap and torch functions, but no autocast."""
+    included = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+    excluded = _C.DispatchKeySet(_Key.AutocastCPU)
+    for name in dir(_Key):
+        if name.startswith("Autocast"):
+            excluded = excluded | _C.DispatchKeySet(getattr(_Key, name))
+    with no_modes(), _C._ForceDispatchKeyGuard(included, excluded), _C._EnableTorchFunction():
+        yield
+
+
+flex_op: Any = torch._higher_order_ops.flex_attention
+vmap_for_mods: Any = flex_attention._vmap_for_bhqkv
+
+
+def flex_attention_around(function: Any, op: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of torch's `flex_attention` that checks its arguments as ever, and then calls `op` without compiling."""
+    names = function.__globals__ | {"flex_attention_hop": op, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True}
+    names["setup_compilation_env"] = contextlib.nullcontext
+    return copy_of(function, names)
+
+
+def copy_of(function: Any, names: dict[str, Any]) -> Any:
+    """The function with these globals."""
+    new = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    new.__kwdefaults__, new.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return new
+
+
+def indexing_for_mods() -> Any:
+    """A mode in which vmap can index a tensor with a scalar that it maps over."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
+def with_static_dims(x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """Have torch.compile specialise on these sizes."""
+    torch._dynamo.mark_static(x, list(dims))
+    return x

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from hp import trees
 from hp.compat import private
+from hp.runtime.adapters.mods import MaskMod
 from hp.runtime.context import state
 from hp.runtime.tensor import ShardedTensor
 from hp.transforms.jit.python_state.bytecode import is_users_module, module_of
@@ -42,6 +44,8 @@ class _Itself:
 def _items(node: Any) -> Mapping[Any, Any] | None:
     """As `trees.children`. An object with an `==` of the user's counts too, since equal ones may differ."""
     items, kind = trees.children(node), type(node)
+    if isinstance(node, BlockMask) and isinstance(node.mask_mod, MaskMod):  # its tensors are among its attributes
+        return {}
     if items is None and kind.__eq__ is not object.__eq__ and hasattr(node, "__dict__") and kind.__hash__ is not None:
         return {} if is_users_module(module_of(kind)) and not isinstance(node, int | float | str) else None
     return items

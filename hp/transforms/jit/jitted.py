@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from hp import trees
 from hp.compat import hugging_face, private
 from hp.errors import ShardingError, user_line
 from hp.layout import Mesh
+from hp.runtime.adapters import flex
 from hp.runtime.agreement import agree
 from hp.runtime.agreement.ledger import Vote
 from hp.runtime.backends import distributed
@@ -28,6 +30,8 @@ MOST_TRACES, WARN_AT = 32, 8
 
 def _summary(args: Any, kwargs: Any) -> dict[str, str]:
     def short(leaf: Any) -> str:
+        if isinstance(leaf, BlockMask):  # its repr reads its tensors
+            return f"BlockMask{leaf.shape}"
         return (
             f"{layout_or_none(leaf) or (leaf.dtype, tuple(leaf.shape))}"
             if isinstance(leaf, torch.Tensor)
@@ -35,6 +39,19 @@ def _summary(args: Any, kwargs: Any) -> dict[str, str]:
         )
 
     return {path: short(leaf) for path, leaf in named_leaves(args, kwargs)}
+
+
+def _opened(call: Any) -> Any:
+    """Each batch has a new BlockMask, which as a static value would need a new trace."""
+    return trees.map_with_specs(lambda leaf, _: flex.opened(leaf), call, None, "the arguments")
+
+
+def _described(args: Any, kwargs: Any) -> tuple[Description, Any, Any]:
+    given = Description((args, kwargs))
+    if any(isinstance(item, BlockMask) for item in given.others):
+        args, kwargs = _opened((args, kwargs))
+        given = Description((args, kwargs))
+    return given, args, kwargs
 
 
 class Jitted:
@@ -92,12 +109,13 @@ class Jitted:
         if state.manual or private.in_functorch() or private.in_forward_ad():
             cause = "calls it under torch.func or shard_map, which must see each op"
             return self._setbacks.run(eager, Obstacle(user_line(), cause))
-        given = Description((args, kwargs))
+        given, args, kwargs = _described(args, kwargs)
         if any(map(hugging_face.is_cache, given.others)):
             return self._call_with_a_cache(self.__wrapped__, *args, **kwargs)
         return self._replay(given, args, kwargs, eager)
 
     def _call_with_a_cache(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _opened((args, kwargs))
         return self._for_caches(fn)(*args, **kwargs)
 
     def _for_caches(self, fn: Callable[..., Any]) -> "Jitted":
@@ -124,7 +142,7 @@ class Jitted:
 
     def program(self, *args: Any, **kwargs: Any) -> Replayable | Obstacle:
         """This process's program for these arguments, or why it has none. Print it."""
-        given = Description((args, kwargs))
+        given, args, kwargs = _described(args, kwargs)
         if any(map(hugging_face.is_cache, given.others)):
             return self._for_caches(self.__wrapped__).program(*args, **kwargs)
         key = (modes(), *given.key)
