@@ -15,8 +15,12 @@ from benchmarks import blocks, harness, small
 
 
 def training() -> Any:
-    """Only these suites need transformers."""
+    """Only these suites, and those of `experts`, need transformers."""
     return importlib.import_module("benchmarks.training")
+
+
+def experts() -> Any:
+    return importlib.import_module("benchmarks.experts")
 
 
 EAGER = ["hand", "DTensor", "hp eager", "hp jit"]
@@ -32,6 +36,8 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "simulated": (4, False, lambda: blocks.run("medium", ["plain", "hp simulated"], 15, "cpu", False)),
     "llama": (2, True, lambda: training().tensor_parallel(15)),
     "decoding": (2, True, lambda: training().decoding(7)),
+    "experts-small": (2, True, lambda: experts().run("small", 40)),
+    "experts": (2, True, lambda: experts().run("medium", 15)),
     "deep": (2, True, lambda: training().data_parallel("deep", 30)),
     "wide": (2, True, lambda: training().data_parallel("wide", 15)),
     "deep-memory": (2, True, lambda: training().peak_memory("deep")),

@@ -12,11 +12,11 @@ from hp.compat import hugging_face, patches, private
 from hp.models import replace
 from hp.ops import rules, table
 from hp.runtime import dispatch, first_call, tensor
-from hp.runtime.adapters import functions, one_hot, optimizers, sequences
+from hp.runtime.adapters import flex, functions, one_hot, optimizers, sequences
 from hp.runtime.agreement import replicas
 from hp.transforms import control_flow, op_layouts
 from hp.transforms.jit import between_results
-from hp.transforms.shard_map import collectives, per_rank
+from hp.transforms.shard_map import collectives, partly
 
 # A pickle names a function or a class by its module. These modules were released under other names.
 _FORMER_NAMES = {
@@ -39,7 +39,7 @@ def connect() -> None:
 
     tensor.ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
     private.hide_from_compiler(dispatch.dispatch)
-    first_call.in_shard_map = per_rank.PerRank
+    first_call.in_shard_map = partly.runner
     for module in (functions, one_hot, sequences, between_results):
         tensor.OVERRIDES.update(module.OVERRIDES)
     for function in (torch.autograd.grad, torch.autograd.backward):
@@ -51,8 +51,10 @@ def connect() -> None:
     patches.guard_set_data(functions.can_set_data)
     patches.around_sync_batch_norm(functions.sync_batch_norm)
     patches.around_control_flow(control_flow.run)
+    patches.before_flex("flex_attention", flex.attention)
+    patches.before_flex("create_block_mask", flex.block_mask)
 
-    hugging_face.split_static_caches = _later("caches", "split_static_caches")
+    hugging_face.adapt = _later("adapting", "adapt")
     hugging_face.refuse_stock_trainer = _later("stock_trainer", "refuse_stock_trainer")
     hugging_face.translated = _later("loading", "translated")
     hugging_face.published = _later("saving", "published")

@@ -8,7 +8,7 @@ from typing import Any
 OLDEST = (5, 27)  # of transformers. A model of an older one is treated as any other module
 
 # `hp/wiring.py` sets these. Each calls its namesake in `hp/hf/`.
-split_static_caches: Callable[..., Any]
+adapt: Callable[..., Any]
 refuse_stock_trainer: Callable[..., Any]
 translated: Callable[..., Any]
 published: Callable[..., Any]
@@ -42,3 +42,9 @@ def is_cache(item: Any) -> bool:
 
 def has_trainer() -> bool:
     return "transformers.trainer" in sys.modules and is_recent(sys.modules["transformers"])
+
+
+def adapt_if_in_use() -> None:
+    """Called where tensors are put on a mesh. By then the user has a model, or has at least imported its class."""
+    if "transformers.modeling_utils" in sys.modules and is_recent(sys.modules["transformers"]):
+        adapt()  # noqa: F821

@@ -102,6 +102,6 @@ def tensor_repr(x: ShardedTensor) -> str:
     layout = x._value.layout
     with private.no_torch_function_at_all():
         name, autograd = "Parameter" if isinstance(x, torch.nn.Parameter) else "ShardedTensor", _autograd(x)
-    described = f"{layout.reduced}, inside shard_map" if layout.is_manual else str(layout)
+    described = f"{layout.automatic}, inside shard_map" if layout.is_manual else str(layout)
     with private.no_modes(), private.below_autograd(), private.lazy_signs():
         return "\n".join([f"{name}({printable(described)}{autograd})", *_contents(x._value)])

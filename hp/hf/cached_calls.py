@@ -19,7 +19,7 @@ from transformers.cache_utils import (
 
 from hp import trees
 from hp.errors import user_line
-from hp.hf.caches import split_static_caches
+from hp.hf.adapting import adapt
 from hp.runtime.context import state
 from hp.transforms.jit.arguments import Description
 from hp.transforms.jit.eagerly import Obstacle
@@ -111,7 +111,7 @@ class CachedCalls(Jitted):
     _refuses = False
 
     def __init__(self, fn: Callable[..., Any], compile: bool) -> None:
-        split_static_caches()
+        adapt()
         super().__init__(fn, compile)
         self._fn = fn
         vars(self)["__wrapped__"] = functools.wraps(fn, updated=())(lambda *call: _with_a_twin(fn, *call))

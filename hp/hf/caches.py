@@ -1,24 +1,17 @@
 """transformers' static caches of keys and values, split as the keys and values are."""
 
-import functools
 from typing import Any
 
 import torch
 from transformers.cache_utils import StaticLayer
 
-from hp.compat import patches
 from hp.runtime.context import state
 from hp.runtime.place import distribute
 from hp.runtime.tensor import ShardedTensor, layout_or_none
 
 
-@functools.cache
-def split_static_caches() -> None:
-    """From now on. transformers makes them with `torch.zeros`, which would be whole on every rank."""
-    patches.before_cache_updates(_split)
-
-
-def _split(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> None:
+def split(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> None:
+    """Before the layer takes these. transformers fills it by `torch.zeros`, which would be whole on every rank."""
     if not isinstance(layer, StaticLayer) or state.manual or type(layer.keys) is ShardedTensor:
         return
     if type(keys) is not ShardedTensor or type(values) is not ShardedTensor:

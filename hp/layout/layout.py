@@ -109,7 +109,7 @@ class Layout(Frozen):
     @functools.cached_property
     def spec(self) -> P:
         """The simplest spec that gives this layout."""
-        return P(*map(_entry, self.dims), partial=() if self.is_manual else dict(self.pending))
+        return P(*map(_entry, self.dims), partial=dict(self.automatic.pending))
 
     @functools.cached_property
     def split_axes(self) -> tuple[str, ...]:
@@ -121,8 +121,21 @@ class Layout(Frozen):
         return self.mesh.ordered([*self.split_axes, *dict(self.pending), *dict(self.owners)])
 
     @functools.cached_property
+    def manual_axes(self) -> tuple[str, ...]:
+        """Inside shard_map: those along which each rank has a value of its own. They are marked among `pending`."""
+        return tuple(axis for axis, kind in self.pending if kind == VARYING)
+
+    @functools.cached_property
     def is_manual(self) -> bool:
-        return any(kind == VARYING for _, kind in self.pending)
+        return bool(self.manual_axes)
+
+    @property
+    def automatic(self) -> "Layout":
+        """Without those marks: how the value of one index along the manual axes lies on the other axes."""
+        return self.replace(pending=[mark for mark in self.pending if mark[1] != VARYING]) if self.is_manual else self
+
+    def manual_over(self, axes: Collection[str]) -> "Layout":
+        return self.replace(pending=dict(self.pending) | dict.fromkeys(axes, VARYING)) if axes else self
 
     @property
     def fetched(self) -> "Layout":
@@ -136,7 +149,7 @@ class Layout(Frozen):
 
     @functools.cached_property
     def _reduced(self) -> "Layout":
-        return self.replace(pending=(), owners=())
+        return self.replace(pending=(), owners=()).manual_over(self.manual_axes)
 
     @property
     def whole(self) -> "Layout":

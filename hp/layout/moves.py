@@ -16,6 +16,8 @@ class Hop(NamedTuple):
     source: Layout
     target: Layout
     pairs: tuple[tuple[int, int], ...] = ()  # for "permute": (sender, receiver) along the axes
+    # Below one, an all_to_all leaves out the rows of zeros at the end of each piece. This share is expected to remain.
+    filled: float = 1.0
 
     @property
     def local(self) -> bool:
@@ -44,7 +46,7 @@ def _nbytes(hop: Hop) -> int:
         return (ranks - 1) * size
     if hop.kind in ("broadcast", "permute"):
         return size
-    return boxes.most_lacking(hop.source, hop.target) * hop.source.dtype.itemsize
+    return round(boxes.most_lacking(hop.source, hop.target) * hop.filled) * hop.source.dtype.itemsize
 
 
 @functools.lru_cache(maxsize=2048)
@@ -53,6 +55,9 @@ def route(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, .
     mesh, hops = source.mesh, list[Hop]()
     if source.numel == 0:
         return (), (Hop("slice", (), source, target),)
+
+    if source.is_manual or target.is_manual:
+        return _within_manual_axes(source, target)
 
     def hop(kind: str, axes: tuple[str, ...], to: Layout) -> Layout:
         start = hops[-1].target if hops else source
@@ -91,6 +96,19 @@ def route(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, .
         now = hop("pend", (axis,), now.replace(pending=(*now.pending, (axis, kind))))
     hop("slice", (), target)
     return tuple(hops[:settled]), tuple(hops[settled:])
+
+
+def _within_manual_axes(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, ...]]:
+    """Each index along the source's manual axes moves its own value. Along the target's others, all get a copy."""
+
+    def marked(hop: Hop) -> Hop:
+        return hop._replace(
+            source=hop.source.manual_over(source.manual_axes), target=hop.target.manual_over(source.manual_axes)
+        )
+
+    settling, rest = (tuple(map(marked, hops)) for hops in route(source.automatic, target.automatic))
+    end = target.automatic.manual_over(source.manual_axes)
+    return settling, rest if end is target else (*rest, Hop("slice", (), end, target))
 
 
 def _narrowed(source: Layout, target: Layout, scattered: tuple[str, ...]) -> list[Dim]:

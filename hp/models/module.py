@@ -99,9 +99,8 @@ def replicate_plain_tensors(module: nn.Module, mesh: Mesh) -> None:
 
 
 def _meet_transformers(module: nn.Module, mesh: Mesh) -> None:
+    hugging_face.adapt_if_in_use()
     models = list(filter(hugging_face.is_pretrained, module.modules()))
-    if models:
-        hugging_face.split_static_caches()
     for inner in [module, *models] if mesh.backend == "distributed" and mesh.size > 1 else ():
         if not private.has_pre_hook(inner, _check_trainer):  # peft and trl call the inner ones directly
             inner.register_forward_pre_hook(_check_trainer, prepend=True)
@@ -207,7 +206,7 @@ def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
         for x in buffers.values():
             _allocate(x, mesh)
         if buffers:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 initialise(inner)
             for x in buffers.values():
                 if not x._value.memory.writes:  # type: ignore[attr-defined]

@@ -39,7 +39,7 @@ def read(value: Value, target: Layout, afresh: bool = False) -> Shards:
 def _moved(value: Value, target: Layout, afresh: bool = True) -> Value:
     """A reduction is done once: the value remembers it, and its views share it."""
     source, order = value.layout, value.operand.order
-    if source.is_manual:
+    if source.is_manual and not set(source.manual_axes) <= set(target.manual_axes):
         raise ShardingError(
             f"{source} is one rank's value inside shard_map, and has no global one ({user_line()}). "
             "Return it through out_specs."
@@ -99,7 +99,8 @@ def _refill(mirror: Memory, link: Link) -> None:
 def write(value: Value, new: Value) -> None:
     """Overwrite `value`, which keeps its layout. Nothing may write to `new` afterwards, unless it is a mirror."""
     wrote(fill(value, read(new, value.layout)))
-    if value.layout is not value.layout.reduced and new.layout is new.layout.reduced and not new.memory.link:
+    is_done = new.layout is new.layout.reduced and new.layout.manual_axes == value.layout.manual_axes
+    if value.layout is not value.layout.reduced and is_done and not new.memory.link:
         value.remember(new)
 
 

@@ -57,10 +57,11 @@ class _State:
     mesh: Any = _field("mesh", None)  # that of the innermost `shard`
     allowed: Collection[str] | None = _field("allowed", None)  # under strict=True, the kinds let through
     asked: bool = _field("asked", False)  # the user asked for this traffic
+    filled: float = _field("filled", 1.0)  # for the all_to_all of this move; see `Hop`
     op: Any = _field("op", None)  # the outermost op
     operands: Any = _field("operands", ())  # its operands' layouts
     tracer: "Tracing | None" = _field("tracer", None)
-    manual: Any = _field("manual", None)  # the mesh of the `shard_map` whose body is running
+    manual: Any = _field("manual", None)  # the `Scope` of the `shard_map` whose body is running
     manual_mode: Any = _field("manual_mode", None)  # what handles that body's torch calls
     sync: bool = _field("sync", True)  # False under no_sync
 

@@ -11,13 +11,14 @@ import torch
 
 from hp.compat import patches, private
 from hp.layout import Layout
-from hp.ops import planner
+from hp.ops import planner, table
 from hp.ops.factors import Plan, Steps
 from hp.ops.schema import Args, Kwargs, results
 from hp.runtime import gradients, pending
 from hp.runtime.agreement import agree
 from hp.runtime.context import on_behalf_of, state
 from hp.runtime.fsdp.weights import following_weights
+from hp.runtime.routed import staying_with_experts
 from hp.runtime.runners import meshes, views
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.runners.planned import Planned
@@ -25,7 +26,7 @@ from hp.runtime.runners.stepwise import Stepwise
 from hp.runtime.runners.whole import OnWhole
 from hp.runtime.value import Plain, Value
 
-in_shard_map: Any = None  # the runner for its values, which `hp/wiring.py` supplies
+in_shard_map: Any = None  # gives the runner for its values, which `hp/wiring.py` supplies
 
 
 def first_run(
@@ -40,6 +41,7 @@ def first_run(
         if not call.in_shard_map:
             run = following_weights(call, how, run)
             run = pending.passing_on(call, how, run)
+            run = staying_with_experts(call, how, run)
             run = gradients.scattering_early(call, how, run)
             run = pending.settling_scalars(call, how, run)
         run = _checking_agreement(call, operands, _item_by_item(call, run))
@@ -58,7 +60,7 @@ def _choose(call: Call, forward: Sequence[Layout], args: Args, kwargs: Kwargs) -
         return meshes.across(call.schema, args, kwargs), None
     if call.schema.reshapes_self and not private.is_composite(call.op):
         return views.Reshaping(call.schema), None
-    if call.in_shard_map and not private.is_composite(call.op):
+    if call.in_shard_map and (not private.is_composite(call.op) or _has_a_rule_for_splits(call)):
         return in_shard_map(call), None
     if call.op is torch.ops.aten.as_strided.default:
         return views.as_strided, None
@@ -67,6 +69,10 @@ def _choose(call: Call, forward: Sequence[Layout], args: Args, kwargs: Kwargs) -
     if isinstance(how, Plan):
         return (views.Viewing if call.schema.is_view else Planned)(call, how, outs), how
     return (Stepwise(call, how, outs) if how else OnWhole(call)), how
+
+
+def _has_a_rule_for_splits(call: Call) -> bool:
+    return call.op in table.RULES and any(layout.automatic.axes for layout in call.layouts)
 
 
 def _with_lazy_signs(run: Run) -> Run:

@@ -26,6 +26,8 @@ class Move(NamedTuple):
 
 def run_hop(hop: Hop, value: Value, source: Layout, target: Layout, order: tuple[int, ...]) -> Value:
     """A hop of the move from `source` to `target`. A local one may not copy."""
+    if hop.kind == "all_to_all" and state.filled < 1:
+        hop = hop._replace(filled=state.filled)
     if not hop.local:
         return start([Move(hop, value, order)], [permit(hop, source, target)])()[0]
     run = lambda: Value(value.operand.moved(hop.target), local_hop(hop, value.shards))

@@ -107,7 +107,13 @@ def reshard(tree: Any, specs: Any) -> Any:
         mesh = layout.mesh if layout else state.mesh
         if not isinstance(x, torch.Tensor) or spec is None or mesh is None:
             return x
-        return move(x, layout_for(x, mesh, spec), Request("hp.reshard"))
+        target, manual = layout_for(x, mesh, spec), layout.manual_axes if layout else ()
+        if clash := [axis for axis in manual if axis in target.axes]:
+            raise ShardingError(
+                f"{spec} names {clash}, over which shard_map is manual. Use its collectives there, such as "
+                "hp.all_gather, or leave the axis out of axis_names."
+            )
+        return move(x, target.manual_over(manual), Request("hp.reshard"))
 
     return trees.map_with_specs(one, tree, specs, "tree")
 

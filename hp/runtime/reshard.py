@@ -1,5 +1,6 @@
 """The differentiable move: between two layouts, or between a plain tensor and a layout."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -25,6 +26,8 @@ class Request:
     linked: bool = False  # writes to the result reach the source, and the other way round
     src: int | None = None  # the global rank whose plain tensor counts
     agreed: bool = False  # ranks have compared their plain tensors already
+    asked: bool = True  # by the user, so that strict=True allows it
+    filled: float = 1.0  # see `Hop`
 
 
 def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
@@ -43,8 +46,12 @@ def move(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tens
 
 
 def _moved(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
+    def run() -> torch.Tensor:
+        with contextlib.nullcontext() if request.asked else state.set(asked=False, filled=request.filled):
+            return _copied(x, target, request)
+
     # A plain result may be used by some ranks only, so no rank may drop it as dead.
-    return requested(request.name, x, lambda: _copied(x, target, request), pinned=target is None)
+    return requested(request.name, x, run, pinned=target is None)
 
 
 def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.Tensor:
@@ -57,6 +64,7 @@ def _copied(x: torch.Tensor, target: Layout | None, request: Request) -> torch.T
         if request.linked and (expanded := _expanded_dims(old, target)):
             return wrap(_expanded_mirror(old, target, expanded))
         new = aliasing.copy(old, target)
+        new.memory.vary(old.memory.variation)
     else:
         old = Plain(x.detach(), target.mesh)
         if not request.agreed:
@@ -112,7 +120,8 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         x, ctx.source, ctx.target, request = inputs
-        ctx.request, ctx.device, ctx.is_leaf = Request(request.name), x.device, x.is_leaf
+        ctx.request = Request(request.name, asked=request.asked, filled=request.filled)
+        ctx.device, ctx.is_leaf = x.device, x.is_leaf
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:

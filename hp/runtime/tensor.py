@@ -252,10 +252,8 @@ def whole(x: ShardedTensor) -> torch.Tensor:
     value.memory.variation.check_readable(value.layout.mesh, "as a Python number")
     if state.tracer:
         return state.tracer.policy.guess(x)
-    if value.layout.is_manual:
-        return value.shards[0]
     with private.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
-        return aliasing.copy(x._value, x._value.layout.whole).shards[0]
+        return aliasing.copy(value, value.layout.whole.manual_over(value.layout.manual_axes)).shards[0]
 
 
 def _element(x: ShardedTensor) -> torch.Tensor:

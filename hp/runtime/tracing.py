@@ -18,6 +18,7 @@ class Policy:
     """What a transform does where there is no data to go on. These defaults refuse."""
 
     name: str  # of the transform
+    compiles = False  # whether the program goes to Inductor, and on a GPU into a CUDA graph
     shows_eager_run = False  # whether the trace must have the collectives of an eager run, since no pass will follow
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:

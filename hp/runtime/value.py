@@ -52,10 +52,20 @@ class Memory:
 
     writes = 0  # torch's version counter misses writes through `.data` and `_foreach_` ops
     link: Link | None = None  # if it is a mirror
-    variation = Variation()
+    _variation = Variation()
+    mark: Any = None  # if its rows are routed to experts; see `routed.py`
 
     def __init__(self, operand: Operand, shards: Shards, offset: int = 0) -> None:
         self.operand, self.shards, self.offset = operand, shards, offset
+
+    @property
+    def variation(self) -> Variation:
+        """A mirror's is that of what it is a copy of."""
+        return self._variation.union(self.link.base.memory.variation) if self.link else self._variation
+
+    def vary(self, variation: Variation) -> None:
+        for memory in self.chain():
+            memory._variation = memory._variation.union(variation)
 
     def owner(self) -> "Value":
         return Value(self.operand, self.shards, self.offset, self)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hp import trees
-from hp.compat import private
+from hp.compat import hugging_face, private
 from hp.errors import ShardingError
 from hp.layout import Mesh
 from hp.layout.layout import check_spec
@@ -73,6 +73,7 @@ def shard(
     check_mesh(mesh)
     check_specs(mesh, in_specs, "in_specs")
     check_specs(mesh, out_specs, "out_specs")
+    hugging_face.adapt_if_in_use()
     allowed = frozenset([allow] if isinstance(allow, str) else allow)
     if unknown := allowed - {*record.KINDS, "fallback"}:
         raise ShardingError(f"allow names {sorted(unknown)}. The kinds are {', '.join(record.KINDS)} and fallback.")

@@ -20,6 +20,7 @@ from hp.layout import Layout
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.meta import STAND_INS, STATIC_MENDS
 from hp.ops.rules.helpers.forms import resized
+from hp.ops.rules.helpers.grouped import aligned, grouped_product
 from hp.ops.schema import Kwargs, results
 from hp.ops.solver import solve
 from hp.ops.table import family, rule
@@ -58,24 +59,30 @@ def _result(bound: Kwargs) -> Tensor:
 STAND_INS[torch.ops.aten._grouped_mm.default] = _result
 
 
-def _aligned(shard: Tensor, by_column: bool = False) -> Tensor:
-    """With each row, or column, dense and starting at a multiple of 16 bytes, as CUDA's kernels want them."""
-    if by_column:
-        return _aligned(shard.mT).mT
-    size, step, strides = shard.shape[-1], 16 // shard.element_size(), shard.stride()[:-1]
-    if shard.stride(-1) == 1 and shard.storage_offset() % step == 0:
-        if all(n >= size and n % step == 0 for n in strides):
-            return shard
-    return shard.new_empty(*shard.shape[:-1], size + -size % step)[..., :size].copy_(shard)
-
-
 def _rotated(shard: Tensor, d: int, places: Tensor) -> Tensor:
     """Dim `d` comes out major, as `_product` wants it."""
     return shard.movedim(d, 0).index_select(0, places).movedim(0, d)
 
 
+def _leaving_the_experts(form: Factors, operands: list[Any], like: Layout | None) -> tuple[list[Any], Any]:
+    """Where an axis splits both the experts and the tokens, the experts keep it, and the tokens travel."""
+    stacks = [x for x, names in zip(operands, form.ins) if x and names and names[0] == "g" and x.ndim == 3]
+    stacks += [like] if like and like.ndim == 3 and not stacks else []
+    axes: Sequence[str] = stacks[0].dims[0].axes if stacks and any("j" in (names or ()) for names in form.ins) else ()
+    rest = [x if not x or not names or "g" in names else x.without(axes) for x, names in zip(operands, form.ins)]
+    if like and like.ndim == 3:  # FSDP: a weight's gradient is summed over the tokens that stay, and split afterwards
+        axes = [
+            axis
+            for x, names in zip(rest, form.ins)
+            if x and "j" in (names or ())
+            for axis in x.dims[names.index("j")].axes
+        ]
+    return rest, like and like.without(axes)
+
+
 def _grouped(form: Factors, operands: list[Any], outs: list[Tensor], like: Layout | None, at: int = 2) -> Plan:
     """`form.kernel` is the product of a rank's own groups. Operand number `at` is `offs`, which has no names."""
+    operands, like = _leaving_the_experts(form, operands, like)
     plan = solve(Factors(form.ins, form.outs, whole=form.whole, sizes=form.sizes, like=like), operands, outs)
     layouts = zip([*form.ins, *form.outs], [*plan.in_layouts, *plan.out_layouts])
     split = {name: dim for names, x in layouts if names for name, dim in zip(names, x.dims)}
@@ -110,12 +117,19 @@ def _grouped(form: Factors, operands: list[Any], outs: list[Tensor], like: Layou
     return Plan(plan.in_layouts, plan.out_layouts, kernel, skip_empty=True)
 
 
-def _product(here: Here, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    """A rank's groups may have any size, and CUDA takes those only if the cut dim is major, in the result too."""
-    if (a.ndim, b.ndim) == (3, 2):
-        return _product(here, b.mT, a.mT, *rest).mT.contiguous()
-    a_by_column = b.ndim == 2 or (a.ndim == 3 and a.stride(-1) != 1)
-    return here.call(_aligned(a, a_by_column), _aligned(b, b.ndim == 3 and b.stride(-1) != 1), *rest)
+@torch.library.custom_op("hp::grouped_mm", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _in_any_dtype(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+    """torch's kernel, with a fake one that isn't only for bfloat16, so that it can be traced."""
+    return aten._grouped_mm(a, b, offs).contiguous()
+
+
+_in_any_dtype.register_fake(lambda a, b, offs: a.new_empty(_grouped_shape(a, b, offs)))
+
+
+def _product(here: Here, a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None) -> Tensor:
+    if a.dtype == torch.bfloat16 or bias is not None or here.outs[0].dtype != a.dtype:
+        return grouped_product(here.call, a, b, offs, bias)
+    return grouped_product(torch.ops.hp.grouped_mm.default, a, b, offs)
 
 
 @rule("_grouped_mm")
@@ -131,6 +145,11 @@ _TRACED = {
 }
 
 
+def is_grouped_product(op: Op) -> bool:
+    """Of two matrices or stacks, with the offsets as the third operand."""
+    return op is aten._grouped_mm.default or op.name() in _TRACED
+
+
 @family(lambda op: op.name() in _TRACED)
 def traced_grouped_mm(*, op: Op, operands: list[Any], out: Any) -> Plan:
     return _grouped(_TRACED[op.name()], operands, results(out), None)
@@ -142,7 +161,7 @@ def _padded(shard: Tensor, count: int) -> Tensor:
 
 
 def _dense(shard: Tensor) -> Tensor:
-    return _aligned(shard.reshape(-1)).view(shard.shape)
+    return aligned(shard.reshape(-1)).view(shard.shape)
 
 
 def _scaled_product(by_column: list[int], here: Here, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -155,7 +174,7 @@ def _scaled_product(by_column: list[int], here: Here, a: Tensor, b: Tensor, *res
     columns, others = b.shape[-1], list(rest)
     for k in by_column:
         others[k] = _padded(rest[k].reshape(-1, columns), 1).reshape(*rest[k].shape[:-1], -1)
-    matrices = _aligned(_padded(a, 1)), _aligned(_padded(b.mT, 2)).mT
+    matrices = aligned(_padded(a, 1)), aligned(_padded(b.mT, 2)).mT
     return here.call(*matrices, *(t if t is None else _dense(t) for t in others))[..., :columns].contiguous()
 
 

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Coords, Mesh, boxes
 from hp.layout.moves import Hop
 from hp.runtime.backends import job, mailbox, parcels
-from hp.runtime.backends.base import Backend, Wait, arrivals
+from hp.runtime.backends.base import Backend, Wait, arrivals, transfers
 from hp.runtime.backends.parcels import as_bytes
 from hp.runtime.context import MAIN, state, this_thread
-from hp.runtime.shards import Shards, combine
+from hp.runtime.shards import Shards, combine, put, take
 
 # What gloo and NCCL both sum. Everything else travels as bytes and is reduced here; gloo's MAX loses NaN.
 SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
@@ -41,6 +42,11 @@ def _copies(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.T
     """As views, their offsets would not be those that were traced, and one would keep them all alive."""
     parts = torch.ops.aten.split_with_sizes_copy.default(flat, list(map(math.prod, shapes)))
     return [part.view(shape) for part, shape in zip(parts, shapes)]
+
+
+def _rows_before_zeros(rows: torch.Tensor) -> torch.Tensor:
+    numbers = torch.arange(1, len(rows) + 1, device=rows.device)
+    return (numbers * rows.any(1).bool()).amax()
 
 
 def _apart(storages: set[int], x: torch.Tensor) -> torch.Tensor:
@@ -136,7 +142,7 @@ def buffer_bytes(hops: Sequence[Hop]) -> int:
         if all(map(_is_even_gather, hops)) or all(map(_is_even_sum, hops)):
             return sources + targets
     own_pieces = targets if len(hops) > 1 and hop.kind == "reduce_scatter" else 0
-    return 2 * sum(h.nbytes for h in hops) + own_pieces
+    return 2 * sum(h._replace(filled=1.0).nbytes for h in hops) + own_pieces
 
 
 class Distributed(Backend):
@@ -219,6 +225,8 @@ class Distributed(Backend):
             _take_turns(self.group(hop.axes, mine[0].device))
         if hop.kind == "all_reduce":
             work, finish = self._all_reduce_each(hop, mine, spare)
+        elif hop.filled < 1 and len(hops) == 1 and not (mine[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            work, finish = self._trimmed(hop, mine[0])
         elif is_native and len(hops) == 1 and hop.source.dtype in SUMMABLE and _is_tiled(hop):
             work, finish = self._tiled(hop, held(mine[0]))
         elif is_native and all(map(_is_even_gather, hops)):
@@ -307,6 +315,30 @@ class Distributed(Backend):
         buffer, group = sent.new_empty(sum(listed.bytes_coming)), self.group(hops[0].axes, sent.device)
         work = group.alltoall_base(buffer, sent, listed.bytes_coming, listed.bytes_going)
         return work, lambda: parcels.unpack(listed, buffer, own)
+
+    def _trimmed(self, hop: Hop, shard: torch.Tensor) -> _Started:
+        """An all_to_all in two rounds: how many rows of each piece come before its last zeros, and then those rows."""
+        shape, came = arrivals(hop)[0]
+        coming = {self.mesh.rank_at(peer): piece for peer, piece in came}
+        going = {
+            self.mesh.rank_at(peer): take(shard, piece.source).reshape(-1, piece.shape[-1])
+            for peer, piece in transfers(hop, self.coords, sending=True)
+        }
+        lengths = {rank: _rows_before_zeros(rows) for rank, rows in going.items()}
+        work, theirs = self._swap(hop.axes, shard.new_empty(0, dtype=torch.int64), lengths, dict.fromkeys(coming, ()))
+        self.wait(work, hop, not shard.is_cuda)
+        counts = iter(torch.stack([*lengths.values(), *theirs.values()]).tolist() if going or coming else ())
+        sent = {rank: rows[: next(counts)] for rank, rows in going.items()}
+        work, arrived = self._swap(hop.axes, shard, sent, {r: (next(counts), coming[r].shape[-1]) for r in theirs})
+
+        def finish() -> list[torch.Tensor]:
+            new = shard.new_empty(shape)
+            for rank, rows in arrived.items():
+                missing = math.prod(coming[rank].shape[:-1]) - len(rows)
+                put(new, coming[rank].target, F.pad(rows, (0, 0, 0, missing)).view(coming[rank].shape))
+            return [new]
+
+        return work, finish
 
     def _reduce_in_parts(self, hop: Hop, shard: torch.Tensor) -> tuple[Any, Callable[[], torch.Tensor]]:
         """Each rank reduces one part, and then they trade parts."""

@@ -178,11 +178,15 @@ class Pass:
     def _guess(self, model: Model, layer: int, axes: tuple[str, ...], count: int, first: Weight | None) -> Habit:
         """Repeated layers run in the order in which they were registered, and use all their weights.
 
-        Another may join an embedding to a head, so only its vectors are worth gathering on the chance.
+        Another may join an embedding to a head, so only its vectors are worth gathering on the chance. Nor is a stack
+        of matrices that is split between them, since experts stay where they are.
         """
         dtypes, is_repeated = {}, model.layers[layer].is_repeated
         for member in range(len(model.layers[layer].members)):
-            if (value := model.value(layer, member)) and (is_repeated or (value.layout.ndim == 1 and not count)):
+            value = model.value(layer, member)
+            if not value or (value.layout.ndim == 3 and set(axes) & set(value.layout.dims[0].axes)):
+                continue
+            if is_repeated or (value.layout.ndim == 1 and not count):
                 own = value.layout.dtype
                 is_cast = value.layout.ndim > 1 and own == torch.float32
                 dtypes[member] = self.narrow if self.narrow and is_cast else own

@@ -9,6 +9,7 @@ import torch
 
 from hp.compat.private import Op
 from hp.layout import Layout, Mesh
+from hp.ops import meta
 from hp.ops.factors import Plan
 from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, Schema
@@ -67,6 +68,15 @@ class Call:
     @property
     def in_shard_map(self) -> bool:
         return any(layout.is_manual for layout in self.layouts)
+
+    @cached_property
+    def has_no_shapes(self) -> bool:
+        """Whether only the data can tell those of its results."""
+        return meta.shapes(self.schema, self.bound) is NotImplemented
+
+    @cached_property
+    def manual_axes(self) -> tuple[str, ...]:
+        return self.mesh.ordered(axis for layout in self.layouts for axis in layout.manual_axes)
 
     def targets(self, plan: Plan) -> list[Layout]:
         """Where a plan moves each tensor."""

@@ -97,7 +97,7 @@ class Planned:
         def filler(operand: Operand, shape: tuple[int, ...]) -> torch.Tensor:
             layout, strides = operand.layout, dense_strides(shape, operand.order)
             shard = like.new_empty_strided(shape, strides, dtype=layout.dtype, device=operand.device)
-            return shard.fill_(neutral(layout.pending[0][1] if layout.pending else "sum", layout.dtype))
+            return shard.fill_(neutral(next((kind for _, kind in layout.automatic.pending), "sum"), layout.dtype))
 
         return [filler(r.operand, shape) if r.operand else r.other for r, shape in zip(self.results, lane.shapes)]
 

@@ -1,5 +1,6 @@
 """Carrying out Steps: an op that is run as others."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,19 +30,23 @@ class Run:
         return x._value if isinstance(x, ShardedTensor) else Plain(x, self.mesh)
 
     def layout(self, x: torch.Tensor) -> Layout:
-        return self.value(x).layout.fetched
+        """Rules know nothing of the axes over which shard_map is manual."""
+        return self.value(x).layout.fetched.automatic
 
     def move(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
         value = self.value(x)
-        if layout is value.layout:
+        if (layout := layout.manual_over(value.layout.manual_axes)) is value.layout:
             return x
         moved = Value(value.operand.moved(layout), aliasing.read(value, layout))
+        moved.memory.vary(value.memory.variation)
         self.taken.add(moved.memory)  # it may have the very shards of `x`
         return wrap(moved)
 
     def local(self, kernel: Kernel, outs: Layout | Sequence[Layout], *operands: Any) -> Any:
         layouts, local = [outs] if isinstance(outs, Layout) else list(outs), list(operands)
-        ins = [self.layout(x) if isinstance(x, torch.Tensor) else None for x in operands]
+        ins = [self.value(x).layout.fetched if isinstance(x, torch.Tensor) else None for x in operands]
+        manual = {axis for layout in ins if layout for axis in layout.manual_axes}
+        layouts = [layout.manual_over(manual) for layout in layouts]
         shards = {i: aliasing.read(self.value(operands[i]), layout) for i, layout in enumerate(ins) if layout}
         lanes, makers = lanes_of(ins, layouts)
         made = []
@@ -57,6 +62,8 @@ class Run:
             wrap(Value(Operand(layout, None, made[0][k].device), tuple(made[lane][k].contiguous() for lane in lanes)))
             for k, (layout, lanes) in enumerate(zip(layouts, makers))
         ]
+        for x, i in itertools.product(new, shards if manual else ()):
+            x._value.memory.vary(self.value(operands[i]).memory.variation)
         return new[0] if isinstance(outs, Layout) else new
 
     def read(self, x: torch.Tensor) -> Any:

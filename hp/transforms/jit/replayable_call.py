@@ -112,6 +112,7 @@ def prepare(
 ) -> tuple[Replayable, Callable[[], None]]:
     """The replayable call, and a function that puts Python's state back. A trace that fails does that itself."""
     policy = JitPolicy(first_line(fn))
+    policy.compiles = compile
     stand_ins = policy.tracer.stand_ins
     try:
         traced = trace(policy, fn, call, given)

@@ -12,11 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from hp import trees
 from hp.compat import private
-from hp.layout import Mesh
 from hp.ops.factors import key_dims
 from hp.runtime.context import state
 from hp.runtime.tensor import layout_or_none, unwrap
-from hp.transforms.shard_map.primitives import Primitive, enter_replicated, is_manual, variation_of, varying
+from hp.transforms.shard_map.primitives import Primitive, Scope, enter_replicated, is_manual, variation_of, varying
 
 # They take tensors, but as the things to differentiate, not as operands.
 _AS_THEY_ARE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward, torch.Tensor.register_hook)
@@ -30,15 +29,15 @@ def _is_tracked(x: torch.Tensor) -> bool:
 
 
 class ManualMode(TorchFunctionMode):
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, scope: Scope) -> None:
         super().__init__()
-        self.mesh, self.has_rows = mesh, False
+        self.scope, self.mesh, self.has_rows = scope, scope.mesh, False
         self.marked: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if (
-            state.manual is None
+            state.manual is not self.scope
             or func in _AS_THEY_ARE
             or name in ("__get__", "__set__", "requires_grad_")
             or private.is_internal(func)
@@ -65,9 +64,9 @@ class ManualMode(TorchFunctionMode):
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any, targets: Sequence[torch.Tensor] = ()) -> Any:
         tensors = trees.tensors((args, kwargs))
         axes = frozenset().union(*(variation_of(x).varies for x in tensors))
-        for base in (private.base_of(x) for x in targets if is_manual(x) and torch.is_grad_enabled()):
+        for base in (private.base_of(x) for x in targets if self.scope.holds(x) and torch.is_grad_enabled()):
             if _is_tracked(base) and (missing := self.mesh.ordered(axes - variation_of(base).varies)):
-                base.copy_(Primitive("vary", self.mesh, missing)(base.clone()))
+                base.copy_(Primitive("vary", self.scope, missing)(base.clone()))
         written = set(map(id, targets))
         mixes = any(map(layout_or_none, tensors))
         args, kwargs = trees.map_tensors(
@@ -83,14 +82,14 @@ class ManualMode(TorchFunctionMode):
             return any(_is_tracked(x) and axes - variation_of(x).varies for x in tensors)
 
     def _marked(self, x: torch.Tensor, axes: frozenset[str]) -> torch.Tensor:
-        outer = not is_manual(x) and (_is_tracked(x) or layout_or_none(x) is not None)
+        outer = not self.scope.holds(x) and (_is_tracked(x) or layout_or_none(x) is not None)
         if not outer and not (_is_tracked(x) and axes - variation_of(x).varies):
             return x
         key = id(x), private.version(x), axes, torch.is_grad_enabled(), private.functorch_level()
         if key not in self.marked:  # once, so that all its uses share one psum
             self.marked[key] = (
                 x,
-                varying(self.mesh, enter_replicated(self.mesh, x) if outer else x, axes if _is_tracked(x) else ()),
+                varying(self.scope, enter_replicated(self.scope, x) if outer else x, axes if _is_tracked(x) else ()),
             )
         return self.marked[key][1]
 
@@ -102,8 +101,8 @@ class ManualMode(TorchFunctionMode):
         if any(not layout_or_none(old) and private.storage_id(old) == private.storage_id(inner) for old in given):
             return x
         if x.requires_grad and x.is_leaf:
-            return enter_replicated(self.mesh, x.detach()).requires_grad_()
-        return enter_replicated(self.mesh, x)
+            return enter_replicated(self.scope, x.detach()).requires_grad_()
+        return enter_replicated(self.scope, x)
 
     def _index_by_rank(self, func: Any, args: Any, key: list[Any], position: int, dim: int) -> Any:
         """torch reads a 0-d index with `.item()`. Take each rank's row as a copy, and put it back when written."""

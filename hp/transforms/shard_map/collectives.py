@@ -8,39 +8,40 @@ import torch
 
 from hp import trees
 from hp.errors import ShardingError, user_line
-from hp.layout import Mesh
 from hp.ops.factors import wrap_dim
 from hp.runtime.context import requested, state
 from hp.runtime.tensor import layout_or_none, wrap
 from hp.runtime.value import Variation
 from hp.transforms.shard_map import per_rank
-from hp.transforms.shard_map.primitives import Primitive, varying
+from hp.transforms.shard_map.primitives import Primitive, Scope, varying
 
 AxisName = str | Sequence[str]
 
 
-def _resolve(name: str, axis_name: AxisName, tree: Any = None) -> tuple[Mesh, tuple[str, ...]]:
+def _resolve(name: str, axis_name: AxisName, tree: Any = None) -> tuple[Scope, tuple[str, ...]]:
     # A custom backward runs after the body has returned, so there the operand must say which mesh is meant.
     layouts = (layout for layout in map(layout_or_none, trees.leaves(tree)) if layout and layout.is_manual)
-    mesh = state.manual or next((layout.mesh for layout in layouts), None)
-    if mesh is None:
+    scope = state.manual or next((Scope(layout.mesh, layout.manual_axes) for layout in layouts), None)
+    if scope is None:
         raise ShardingError(
             f"hp.{name} works only inside hp.shard_map ({user_line()}). Under hp.shard, write the global computation "
             "in plain torch, or use hp.reshard."
         )
     axes = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
-    if not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
-        real = ", ".join(map(repr, mesh.axis_names))
+    if not set(axes) <= set(scope.axes) or len(set(axes)) < len(axes):
+        real = ", ".join(map(repr, scope.axes))
+        has = "the mesh has" if scope.axes == scope.mesh.axis_names else "shard_map is manual over only"
         raise ShardingError(
-            f"hp.{name} got the axis {axis_name!r} ({user_line()}), but the mesh has {real}. Name each at most once."
+            f"hp.{name} got the axis {axis_name!r} ({user_line()}), but {has} {real}. Name each at most once."
         )
-    return mesh, axes  # type: ignore[return-value]
+    return scope, axes  # type: ignore[return-value]
 
 
 def _each(name: str, tree: Any, axis_name: AxisName, fn: Callable[..., Any]) -> Any:
     """`fn(x, run, count)` for each leaf, where `run(x, **options)` is the primitive `name`."""
-    mesh, axes = _resolve(name, axis_name, tree)
-    run = lambda x, **options: Primitive(name, mesh, axes, **options)(varying(mesh, x, axes))
+    scope, axes = _resolve(name, axis_name, tree)
+    mesh = scope.mesh
+    run = lambda x, **options: Primitive(name, scope, axes, **options)(varying(scope, x, axes))
 
     def one(x: Any) -> Any:
         if isinstance(x, numbers.Number) and name in ("psum", "pmax", "pmin"):
@@ -80,8 +81,8 @@ def pmean(x: Any, axis_name: AxisName) -> Any:
     >>> mean(torch.arange(4.0)).tolist()
     [1.5]
     """
-    mesh, axes = _resolve("pmean", axis_name, x)
-    return trees.tree_map(lambda total: None if total is None else total / mesh.count(axes), psum(x, axis_name))
+    scope, axes = _resolve("pmean", axis_name, x)
+    return trees.tree_map(lambda total: None if total is None else total / scope.mesh.count(axes), psum(x, axis_name))
 
 
 def pmax(x: Any, axis_name: AxisName) -> Any:
@@ -163,8 +164,8 @@ def ppermute(x: Any, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> An
     >>> shift(torch.tensor([5, 6, 7])).tolist()
     [0, 5, 6]
     """
-    mesh, axes = _resolve("ppermute", axis_name, x)
-    pairs, ranks = tuple((int(a), int(b)) for a, b in perm), range(mesh.count(axes))
+    scope, axes = _resolve("ppermute", axis_name, x)
+    pairs, ranks = tuple((int(a), int(b)) for a, b in perm), range(scope.mesh.count(axes))
     for side, role in zip(zip(*pairs), ("sender", "receiver")):
         if len(set(side)) < len(side) or not set(side) <= set(ranks):
             raise ShardingError(
@@ -181,10 +182,11 @@ def axis_index(axis_name: AxisName) -> torch.Tensor:
     >>> ranks().tolist()
     [0, 1, 2]
     """
-    mesh, axes = _resolve("axis_index", axis_name)
-    indices = (torch.full((), mesh.index(coords, axes), device=mesh.device) for coords in mesh.local_coords)
+    scope, axes = _resolve("axis_index", axis_name)
+    mesh = scope.mesh
+    indices = (torch.full((), mesh.index(coords, axes), device=mesh.device) for coords in mesh.slots(scope.axes))
     variation = Variation(frozenset(axes), frozenset(axes))
-    return requested("hp.axis_index", None, lambda: wrap(per_rank.make(mesh, list(indices), variation)))
+    return requested("hp.axis_index", None, lambda: wrap(per_rank.make(mesh, scope.axes, list(indices), variation)))
 
 
 def axis_size(axis_name: AxisName) -> int:
@@ -194,5 +196,5 @@ def axis_size(axis_name: AxisName) -> int:
     >>> scaled(torch.ones(1)).tolist()
     [4.0]
     """
-    mesh, axes = _resolve("axis_size", axis_name)
-    return mesh.count(axes)
+    scope, axes = _resolve("axis_size", axis_name)
+    return scope.mesh.count(axes)
