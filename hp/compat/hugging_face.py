@@ -36,6 +36,11 @@ def is_model(item: Any) -> bool:
     return is_pretrained(item) or is_peft(item)
 
 
+def is_experts(module: Any) -> bool:
+    """transformers' modules of experts have no base class. One decorator gives them all these attributes."""
+    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed"))
+
+
 def is_cache(item: Any) -> bool:
     return _is_instance(item, "transformers.cache_utils", "Cache")
 

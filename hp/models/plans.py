@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hp.compat import hugging_face
 from hp.errors import ShardingError
 from hp.layout import Interleaved, P
 from hp.layout.spec import axes_of
@@ -151,15 +152,20 @@ def fsdp(module: nn.Module, axis: str, plan: Mapping[str, P] | None = None) -> d
     With the batch split over the same axis, each weight is gathered where it is used, and then dropped.
     """
     specs = specs_of(module, plan or {})
-    split = {_exactly(name): _also(specs[name], p.shape, axis) for name, p in module.named_parameters()}
+    stacks = {id(p) for part in module.modules() if hugging_face.is_experts(part) for p in part.parameters(False)}
+    split = {
+        _exactly(name): _also(specs[name], p.shape, axis, id(p) in stacks) for name, p in module.named_parameters()
+    }
     return split | {pattern: spec for pattern, spec in (plan or {}).items() if pattern not in split}
 
 
-def _also(spec: P, shape: torch.Size, axis: str) -> P:
+def _also(spec: P, shape: torch.Size, axis: str, is_stack_of_experts: bool) -> P:
     if not shape or set(axes_of(axis)) & set(spec.axes):
         return spec
     entries: list[Any] = [spec[d] for d in range(max(len(shape), len(spec)))]
     free = [d for d, size in enumerate(shape) if entries[d] is None and size > 1]
+    if is_stack_of_experts:  # split between the experts, it would stay put, and need room for every rank's tokens
+        free.sort(key=lambda d: d == 0)
     d = free[0] if free else max(range(len(shape)), key=shape.__getitem__)
     both = (*axes_of(entries[d]), *axes_of(axis))
     if isinstance(entries[d], Interleaved):

@@ -118,10 +118,15 @@ def test_any_layout_of_tokens_and_experts(spec, plan):
     checked(make(MIXTRAL, num_hidden_layers=1), hp.Mesh((2, 2), ("dp", "ep")), plan, spec, rows=2)
 
 
+def test_fsdp_alone_gathers_the_experts_and_leaves_the_tokens():
+    log = checked(make(MIXTRAL), hp.Mesh((2,), ("dp",)), lambda model: hp.fsdp(model, "dp"), P("dp"))
+    assert not [c for c in log.collectives if "routing" in c.op]
+
+
 def test_fsdp_over_the_experts_own_axis_gathers_none_of_them():
-    mesh, plan = hp.Mesh((2,), ("dp",)), lambda model: hp.fsdp(model, "dp")
-    narrow, wide = (checked(make(MIXTRAL, intermediate_size=width), mesh, plan, P("dp")) for width in (16, 64))
-    assert over("dp", narrow) == over("dp", wide)
+    mesh, plan = hp.Mesh((2,), ("ep",)), lambda model: hp.fsdp(model, "ep", PLAN)
+    narrow, wide = (checked(make(MIXTRAL, intermediate_size=width), mesh, plan, P("ep")) for width in (16, 64))
+    assert over("ep", narrow) == over("ep", wide)
 
 
 def test_second_derivatives_forward_mode_and_strictness():
