@@ -3,7 +3,7 @@
 import collections
 import itertools
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Updates:
         self.optimizers: list[tuple[Any, Any]] = []
         self.others: list[tuple[Any, Any]] = []
         self.before: list[tuple[Any, Any]] = []
+        self.last: list[Callable[[], None]] = []  # what to call when all else is in
         self.used: list[tuple[Keys, torch.Tensor]] = []  # tensors that must have values afterwards
         self.fills: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # meta tensors and their values
         # Where a Hugging Face model ties a tensor that is also stored by itself: the model, and what is stored there.
@@ -40,7 +41,8 @@ class Updates:
         if isinstance(target, torch.nn.Module):
             kept: Collection[str] = ()
             if hugging_face.is_model(target) and not keys:
-                reader, kept = hugging_face.translated(reader, target)
+                reader, kept, finish = hugging_face.translated(reader, target)
+                self.last.append(finish)
             self.modules.append((target, self._module(reader, target, keys, kept)))
             named = itertools.chain(target.named_parameters(), target.named_buffers())
             self.used += [((*keys, name), x) for name, x in named if name not in kept]
@@ -128,6 +130,8 @@ class Updates:
             target.load_state_dict(state)
         for name in differing:
             _untie(name, *self.also_stored[name])
+        for finish in self.last:
+            finish()
 
 
 def _untie(name: str, model: Any, values: torch.Tensor) -> None:

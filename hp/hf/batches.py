@@ -96,9 +96,16 @@ class Batches:
         else:
             count = len if whole.batch_sampler is not None else _no_count
             both = functools.partial(_with_count, whole.collate_fn, count)
-            inner.collate_fn = _Collation(both, lambda pair: self.placed(*pair))
+            inner.collate_fn = _Collation(both, functools.partial(self._placed_for, prepared))
         prepared._is_accelerate_prepared = True
         return finishing(prepared)
+
+    def _placed_for(self, loader: Any, counted: tuple[Any, int | None]) -> Any:
+        """Metrics are cut to the last batch's rows. accelerate works those out from a length, which a stream lacks."""
+        batch, rows = counted
+        if rows is not None and isinstance(loader.dataset, IterableDataset):
+            loader.remainder = rows % loader.total_batch_size
+        return self.placed(batch, rows)
 
 
 def _unchanged(examples: Any) -> Any:

@@ -19,7 +19,7 @@ from transformers.cache_utils import (
 from transformers.generation.configuration_utils import GenerationMode
 
 from hp.compat import hugging_face
-from hp.errors import user_line
+from hp.errors import ShardingError, user_line
 from hp.hf import adapters
 from hp.layout import P
 from hp.runtime.place import gather, reshard
@@ -43,8 +43,15 @@ def generating(model: Any, call: Callable[..., Any], tell: Callable[[Obstacle], 
     @functools.wraps(model.generate)
     def generate(*args: Any, **kwargs: Any) -> Any:
         run = _Run(model, types.MethodType(call, base), tell)  # equal to the last one, so that its traces hold
-        with run.hooked():
-            out = model.generate(*args, **kwargs)
+        try:
+            with run.hooked():
+                out = model.generate(*args, **kwargs)
+        except Exception as error:
+            if isinstance(error, ShardingError) or run.own_cache is None or run.has_begun or kwargs.get("streamer"):
+                raise
+            out = model.generate(*args, **kwargs)  # it raises again, unless the fault was the static cache's
+            tell(Obstacle(run.line, f"generates with a model that fails on a static cache ({error!r})"))
+            return out
         for key, item in list(out.items()) if isinstance(out, dict) and run.own_cache is not None else ():
             if item is run.own_cache:
                 out[key] = _growing(item, base.config.get_text_config(decoder=True))
@@ -59,7 +66,8 @@ class _Run:
     def __init__(self, model: Any, forward: Callable[..., Any], tell: Callable[[Obstacle], None]) -> None:
         self.model, self.base, self.forward, self.tell = model, adapters.base_of(model), forward, tell
         self.own_cache: Any = None  # a static one where transformers would have made one that grows
-        self.samples = False
+        self.line, self.samples = user_line(), False
+        self.has_begun = False  # whether the prompt has been through the model
         hooks = {name: vars(self.base)[name] for name in _HOOKED if name in vars(self.base)}
         self.users = {name: hook for name, hook in hooks.items() if not _is_of_a_run(hook)}
 
@@ -89,7 +97,7 @@ class _Run:
         self.original(_PREPARE_CACHE)(config, model_kwargs, mode, batch_size, length)
         self.own_cache = next(iter(_cache_in(model_kwargs)), None) if is_ours else None
         if cause or not _cache_in(model_kwargs):
-            self.tell(Obstacle(user_line(), cause or "generates with a model that makes its own cache"))
+            self.tell(Obstacle(self.line, cause or "generates with a model that makes its own cache"))
         else:
             self.samples = config.do_sample
             vars(self.base).update({_DECODE: self.forward, _AFTER_A_CALL: self.gather_logits})
@@ -99,6 +107,7 @@ class _Run:
 
         Logits that are drawn from stay sharded tensors, so that ranks with different seeds are caught.
         """
+        self.has_begun = True
         if layout := layout_or_none(outputs.logits):
             rows = layout.spec[0]
             is_plain = rows is None and not self.samples

@@ -4,8 +4,11 @@ import contextlib
 import copy
 import dataclasses
 import difflib
+import functools
+import json
+import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from hp.checkpoint.reader import Reader, children
@@ -43,8 +47,24 @@ class _Made(StoredTensor):
         fill_from(self.make(), shards, wanted)
 
 
-def translated(reader: Reader, model: Any) -> tuple[Reader, Collection[str]]:
-    """A reader of the same weights under the model's own keys, and those of its keys that this load leaves alone."""
+def translated(reader: Reader, model: Any) -> tuple[Reader, Collection[str], Callable[[], None]]:
+    """A reader of the same weights under the model's own keys, those of its keys that this load leaves alone, and what
+    to call once the weights are in."""
+    return *_translated(reader, model), _decoding_settings(reader.path, adapters.base_of(model))
+
+
+def _decoding_settings(path: Path, model: Any) -> Callable[[], None]:
+    """The folder's, such as its stop tokens, unless the model has been given some of its own."""
+    own, file = getattr(model, "generation_config", None), path / GENERATION_CONFIG_NAME
+    if own is None or not file.is_file() or own != type(own).from_model_config(model.config):
+        return lambda: None
+    try:
+        return functools.partial(setattr, model, "generation_config", type(own).from_pretrained(path))
+    except (OSError, ValueError) as error:
+        raise ShardingError(f"{file} can't be read ({error}). Mend it, or remove it.") from error
+
+
+def _translated(reader: Reader, model: Any) -> tuple[Reader, Collection[str]]:
     stored, state = dict(children(reader.get(()))), model.state_dict(keep_vars=True)
     is_own = not reader.published or all(getattr(node, "has_own_key", False) for node in stored.values())
     is_own |= hugging_face.is_peft(model) and any(key.startswith("base_model.") for key in stored)
@@ -61,6 +81,12 @@ def translated(reader: Reader, model: Any) -> tuple[Reader, Collection[str]]:
         raise ShardingError(
             f"{reader.path} has only an adapter, and this {type(model).__name__} has none. Load the base model's "
             "folder, and then call peft.PeftModel.from_pretrained."
+        )
+    if reader.adapters and not adapters.names_of(model):
+        warnings.warn(
+            f"{reader.path} also has an adapter, and this {type(model).__name__} has none, so it gets only the base "
+            "weights. To add the adapter, call peft.PeftModel.from_pretrained.",
+            stacklevel=2,
         )
     return Reader(reader.path, found, reader.published), set(_lacking(state, found))
 
@@ -217,6 +243,7 @@ def _of_the_adapters(model: Any, files: Mapping[str, Stored], path: Path) -> Sto
         if not home and "default" not in names and len(names) > 1:
             raise ShardingError(f"{path} could be for any of the adapters {names}. Put it in a subfolder of that name.")
         adapter = home or ("default" if "default" in names else names[0])
+        _check_scale(model.peft_config[adapter], (path if path.is_dir() else path.parent) / home / ADAPTER_CONFIG_NAME)
         needed = adapters.stored_tensors(model, adapter, embeddings=False)
         possible = adapters.stored_tensors(model, adapter, embeddings=True)
         for key in [*needed, *stored]:
@@ -232,3 +259,13 @@ def _of_the_adapters(model: Any, files: Mapping[str, Stored], path: Path) -> Sto
             else:
                 raise ShardingError(f"peft computes {key!r} of {path} when it saves. Load it with model.load_adapter.")
     return found
+
+
+def _check_scale(config: Any, file: Path) -> None:
+    """An adapter's config says what its tensors are multiplied by, which their shapes don't show."""
+    for key, stored in json.loads(file.read_bytes()).items() if file.is_file() else ():
+        if re.search("alpha|scal|rslora", key) and (own := getattr(config, key, stored)) != stored and (own or stored):
+            raise ShardingError(
+                f"{file} has {key}={stored!r}, and the model's adapter has {own!r}. Give the adapter the config that "
+                "is in the folder, by peft.PeftConfig.from_pretrained."
+            )

@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from transformers.training_args import ParallelMode
 
 from hp import trees
+from hp.checkpoint.paths import without_jit
 from hp.hf.batches import Batches
 from hp.layout import Mesh
 from hp.layout.mesh import process
@@ -75,6 +76,13 @@ class OneAccelerator(Accelerator):
     def prepare_model(self, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
         """It gets autocast, but is neither moved nor wrapped."""
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def unwrap_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().unwrap_model(without_jit(model), *args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        if self.batches.mesh.backend == "distributed":
+            torch.distributed.barrier()
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         return self.batches.loader(data_loader, self.dataloader_config)

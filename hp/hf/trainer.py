@@ -58,6 +58,8 @@ class Trainer(transformers.Trainer):
     accelerator: Any
 
     def __init__(self, model: Any = None, *args: Any, batch_spec: Any = None, **kwargs: Any) -> None:
+        if model is None and kwargs.get("model_init"):
+            raise ShardingError("hp.hf.Trainer doesn't take model_init. Make the sharded model, and pass that.")
         module = without_jit(model)
         self._batches = Batches(_mesh_of(module), P() if batch_spec is None else batch_spec)
         self._jitted = None if module is model else model
@@ -71,6 +73,11 @@ class Trainer(transformers.Trainer):
         for name, remedy in _INSTEAD.items():
             if getattr(self.args, name, None):
                 raise ShardingError(f"hp.hf.Trainer doesn't take {name}={getattr(self.args, name)!r}. {remedy}.")
+        if hasattr(self.args, "generation_batch_size"):
+            raise ShardingError(
+                f"hp.hf.Trainer can't be mixed into a trainer that takes a {type(self.args).__name__}, since that "
+                "deals out prompts and seeds by rank. Write the loop around hp.jit(model).generate."
+            )
         self.args = arguments_for(self.args, self._batches)
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:

@@ -195,22 +195,26 @@ def _initialise(module: nn.Module, empty: dict[str, Any], init: Callable[[nn.Mod
 def _recompute_buffers(module: nn.Module, mesh: Mesh) -> None:
     """No checkpoint has the buffers that a Hugging Face model computes, such as rotary frequencies. It knows how."""
     stored = module.state_dict().keys()
-    initialisers: dict[str, Any] = {}  # by a submodule's name: that of the innermost model around it
+    is_empty = all(x.is_meta for x in module.parameters())  # so that an initialiser has nothing to spoil
+    calls: dict[str, list[Callable[[], None]]] = {}  # by a submodule's name: for it, and then for those around it
+    initialisers: dict[str, Any] = {}  # likewise: that of the innermost model around it
     for prefix, inner in module.named_modules():
-        around = initialisers.get(prefix.rpartition(".")[0])
-        if not (initialise := initialisers.setdefault(prefix, getattr(inner, "_init_weights", around))):
+        parent = prefix.rpartition(".")[0]
+        if not (
+            initialise := initialisers.setdefault(prefix, getattr(inner, "_init_weights", initialisers.get(parent)))
+        ):
             continue
-        buffers = {
-            name: x for name, x in inner.named_buffers(prefix, recurse=False) if x.is_meta and name not in stored
-        }
-        for x in buffers.values():
+        calls[prefix] = [functools.partial(initialise, inner), *(calls.get(parent, ()) if is_empty else ())]
+        unfilled = [x for name, x in inner.named_buffers(prefix, recurse=False) if x.is_meta and name not in stored]
+        for x in unfilled:
             _allocate(x, mesh)
-        if buffers:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                initialise(inner)
-            for x in buffers.values():
-                if not x._value.memory.writes:  # type: ignore[attr-defined]
-                    x.data = x.to("meta")
+        for call in calls[prefix]:
+            if unfilled:
+                with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                    call()
+                unfilled = [x for x in unfilled if not x._value.memory.writes]  # type: ignore[attr-defined]
+        for x in unfilled:
+            x.data = x.to("meta")
 
 
 def _check_filled(module: nn.Module, args: Any) -> None:

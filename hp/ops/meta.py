@@ -1,7 +1,6 @@
 """Shapes, dtypes and strides of an op's results, from torch's own kernels run without data."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +14,8 @@ from hp.ops.operand import Operand, dense_strides
 from hp.ops.schema import Kwargs, Schema, pack, results
 
 _MOST_PROBED = 1 << 22
-_one_thread = threading.RLock()  # a fake mode keeps what it has entered in itself
+_one_thread = threading.RLock()  # for what `patterns` remembers
+_of_thread = threading.local()
 
 # Ops whose meta kernel is off: fn(what the meta kernel returned, the arguments by name) -> the right results.
 MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
@@ -25,9 +25,11 @@ STATIC_MENDS: dict[Op, Callable[[Any, Kwargs], Any]] = {}
 STAND_INS: dict[Op, Callable[[Kwargs], Any]] = {}
 
 
-@functools.cache
 def _fakes() -> Any:
-    return private.fake_mode(allow_fallback_kernels=False)
+    """One for each thread: while a mode runs a kernel, all its tensors say that they are on the meta device."""
+    if not hasattr(_of_thread, "mode"):
+        _of_thread.mode = private.fake_mode(allow_fallback_kernels=False)
+    return _of_thread.mode
 
 
 def _run(schema: Schema, bound: Kwargs, make: Callable[[Operand], torch.Tensor]) -> Any:

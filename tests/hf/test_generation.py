@@ -11,6 +11,7 @@ import transformers as hf
 
 import hp
 from hp import P
+from hp.errors import EagerWarning
 from hp.transforms.jit import jitted
 from hp.transforms.jit.replayable_call import ReplayableCall
 from tests.helpers import assert_equal, eagerly, kinds
@@ -157,3 +158,17 @@ def test_an_adapter_is_replayed_and_may_be_switched_off():
     assert_equal(generated(run, **batch)[0], generated(plain, **batch)[0], **CLOSE)
     with model.disable_adapter(), plain.disable_adapter():
         assert_equal(generated(run, **batch)[0], generated(plain, **batch)[0], **CLOSE)
+
+
+def test_a_model_that_fails_on_a_static_cache_generates_eagerly():
+    config = hf.FalconConfig(vocab_size=WORDS, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, alibi=True)
+    plain, prompt = hf.FalconForCausalLM(config).eval(), prompts()
+    model = hp.jit(hp.distribute_module(copy.deepcopy(plain), mesh(), {}))
+    with pytest.warns(EagerWarning, match="test_generation.py:.* fails on a static cache"):
+        assert_equal(model.generate(**prompt, **LENGTH), plain.generate(**prompt, **LENGTH))
+
+
+def test_it_replays_in_inference_mode():
+    (model, plain), prompt = pair(LLAMA, num_hidden_layers=1), prompts()
+    with torch.inference_mode():
+        assert_equal(hp.jit(model).generate(**prompt, **LENGTH), plain.generate(**prompt, **LENGTH))

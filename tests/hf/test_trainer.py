@@ -276,6 +276,14 @@ def test_a_run_resumes_on_another_mesh(backend, adapted, tmp_path):
     assert type(torch.load(tmp_path / "checkpoint-6/training_args.bin", weights_only=False)) is hf.TrainingArguments
 
 
+def test_a_jitted_adapter_smooths_shifted_labels_and_a_streams_last_batch_counts_for_its_rows(tmp_path):
+    options = dict(label_smoothing_factor=0.1, max_steps=1, eval_strategy="steps")
+    collator = hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False, pad_to_multiple_of=8)
+    plain = peft.get_peft_model(build(LLAMA, num_hidden_layers=1), peft.LoraConfig(task_type="CAUSAL_LM"))
+    place = lambda model: hp.jit(hp.distribute_module(model, mesh(), {}))
+    compare(plain, tmp_path, options, place, data_collator=collator, eval_dataset=Stream())
+
+
 def test_a_run_of_the_stock_trainer_resumes_and_the_best_model_is_kept(tmp_path):
     options = dict(
         optim="adamw_torch", learning_rate=0.03, adam_epsilon=1e-3, save_strategy="epoch", eval_strategy="epoch"
@@ -339,6 +347,8 @@ def test_misuse_is_told(tmp_path):
     args, model = arguments(tmp_path, 2), sharded(build(LLAMA))
     for make, message in [
         (lambda: hp.hf.Trainer(build(LLAMA), args), "distribute_module first"),
+        (lambda: hp.hf.Trainer(args=args, model_init=lambda: model), "model_init"),
+        (lambda: hp.hf.Trainer(model, arguments(tmp_path, 8, trl.GRPOConfig)), "seeds by rank"),
         (lambda: hp.hf.Trainer(model, args, batch_spec="dp"), "Give hp.P"),
         (lambda: hp.hf.Trainer(model, args, batch_spec=P("data")), "names the axis 'data'"),
         (lambda: hp.hf.Trainer(model, arguments(tmp_path, 2, torch_compile=True)), r"hp\.jit\(model, compile=True\)"),

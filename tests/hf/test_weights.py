@@ -291,3 +291,31 @@ def test_an_adapter_that_does_not_fit_is_told(tmp_path):
     for modules, key in [(["q_proj"], "down_proj.lora_A"), (["q_proj", "down_proj", "k_proj"], "k_proj.lora_A")]:
         with pytest.raises(ShardingError, match=key):
             hp.load(tmp_path, peft.get_peft_model(build(LLAMA), peft.LoraConfig(r=2, target_modules=modules)))
+
+
+def test_the_folders_decoding_settings_come_with_it_unless_the_model_has_its_own(tmp_path):
+    (plain := build(LLAMA)).generation_config.update(eos_token_id=[2, 7], repetition_penalty=1.5)
+    folder, own = saved(plain, tmp_path), sharded(empty(LLAMA))
+    assert hp.load(folder, sharded(empty(LLAMA))).generation_config.eos_token_id == [2, 7]
+    own.generation_config.max_new_tokens = 3
+    assert hp.load(folder, own).generation_config.max_new_tokens == 3
+    (folder / "generation_config.json").write_text("{")
+    with pytest.raises(ShardingError, match="generation_config.json can't be read"):
+        hp.load(folder, sharded(empty(LLAMA)))
+
+
+def test_an_adapter_of_another_scale_is_refused_and_one_that_is_left_out_is_told(tmp_path):
+    adapted = lambda alpha: peft.get_peft_model(build(LLAMA), peft.LoraConfig(lora_alpha=alpha))
+    with pytest.raises(ShardingError, match="lora_alpha=32, and the model's adapter has 8"):
+        hp.load(saved(adapted(32), tmp_path), sharded(adapted(8)))
+    with pytest.warns(UserWarning, match="also has an adapter"):
+        hp.load(saved(build(LLAMA), tmp_path), sharded(empty(LLAMA)))
+
+
+def test_a_buffer_that_the_model_around_its_owner_computes(tmp_path):
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, vocab_size=9, ssm_multipliers=[2.0] * 5)
+    config = hf.FalconH1Config(**sizes, num_attention_heads=2, num_key_value_heads=2, mamba_d_ssm=16, mamba_n_heads=2)
+    with torch.device("meta"):
+        model = hf.FalconH1ForCausalLM(config)
+    plain = hf.FalconH1ForCausalLM(config)
+    assert_same_tensors(hp.load(saved(plain, tmp_path), hp.distribute_module(model, mesh(), {})), plain)

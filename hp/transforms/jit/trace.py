@@ -119,7 +119,8 @@ def _stand_in(policy: JitPolicy, x: torch.Tensor) -> torch.Tensor:
         policy.give_up(f"is given a {type(x).__name__}, whose class may change what any op does")
     if x.is_conj() or x.is_neg():
         policy.give_up("is given a lazy conjugate or negation")
-    with torch.inference_mode(False):
+    # In inference mode, torch can't cast a view of a normal stand-in. A sharded one's ops never meet that.
+    with torch.inference_mode(torch.is_inference_mode_enabled() and type(x) is torch.Tensor and x.is_inference()):
         new = policy.tracer.stand_ins.of(x)
     if arguments.is_parameter(x):
         vars(new)["_is_param"] = True
