@@ -246,6 +246,10 @@ def start_scaling(scaler: Any, device: torch.device) -> None:
             scaler._lazy_init_scale_growth_tracker(device)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def has_pre_hook(module: torch.nn.Module, hook: Any) -> bool:
     return hook in module._forward_pre_hooks.values()
 

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers.activations import SiLUActivation
+from transformers.integrations import moe
 
+from hp.compat import private
 from hp.models.experts import Rows, through_experts
 from hp.runtime.tensor import layout_or_none
 
@@ -36,6 +39,16 @@ def _mlp(module: Any, up: torch.Tensor, rows: Rows) -> list[torch.Tensor]:
     if module.has_bias:
         bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
         hidden = hidden + rows.times(torch.ones_like(rows.shares), bias[:, None])
-    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-    terms = [rows.times(hidden * rows.shares.to(hidden.dtype), inputs_first(module.down_proj))]
+    if _has_swiglu(module):
+        hidden = rows.swiglu(hidden)
+    else:
+        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+        hidden = hidden * rows.shares.to(hidden.dtype)
+    terms = [rows.times(hidden, inputs_first(module.down_proj))]
     return [*terms, rows.times(rows.shares, module.down_proj_bias[:, None])] if module.has_bias else terms
+
+
+def _has_swiglu(module: Any) -> bool:
+    act: Any = getattr(module, "act_fn", None)
+    is_usual = module.has_gate and getattr(module._apply_gate, "__func__", None) is moe._default_apply_gate
+    return is_usual and type(act) in (torch.nn.SiLU, SiLUActivation) and not private.has_hooks(act)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hp.compat import private
 from hp.layout import Dim, Layout, Mesh
 from hp.ops.rules import experts as ops
 from hp.ops.rules.helpers.forms import in_one_piece
@@ -101,6 +102,27 @@ class _Product(torch.autograd.Function):
         return _Product.apply(of_a, b, ends, ctx.cuts) + _Product.apply(a, of_b, ends, ctx.cuts)
 
 
+def _swiglu(hidden: Tensor, shares: Tensor) -> Tensor:
+    gate, linear = hidden.unbind(3)
+    return F.silu(gate) * linear * shares
+
+
+class _Swiglu(torch.autograd.Function):
+    """`_swiglu`, on only the rows in use."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Tensor) -> Tensor:
+        ctx.save_for_backward(*operands)
+        return ops.swiglu_rows(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        hidden, shares, ends = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            return *torch.func.vjp(_swiglu, hidden, shares)[1](grad), None
+        return *ops.swiglu_rows_backward(grad, hidden, shares, ends), None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Blocks:
     """How a dim of tokens is seen as blocks. Each axis that splits it becomes a dim, and those go to the front."""
@@ -164,6 +186,13 @@ class Rows:
             matrices = _with_dims(matrices, _layout(x).mesh, self.experts)
         with torch.autocast(x.device.type, enabled=False):
             return _Product.apply(x.to(matrices.dtype), matrices, self.ends, self.cuts)
+
+    def swiglu(self, hidden: Tensor) -> Tensor:
+        """The commonest activation, times the shares. A GPU runs it on all rows, rather than wait to count them."""
+        hidden, shares = hidden.unflatten(3, (2, -1)), self.shares.to(hidden.dtype)
+        if hidden.is_cuda or private.in_functorch() or private.in_forward_ad():
+            return _swiglu(hidden, shares)
+        return _Swiglu.apply(hidden, shares, self.ends)
 
 
 def through_experts(

@@ -146,6 +146,18 @@ def test_second_derivatives_forward_mode_and_strictness():
         hp.shard(mesh, specs, None, strict=True)(lambda p, x: torch.func.functional_call(plain, p, x))(params, x)
 
 
+def test_a_backward_through_a_backward():
+    mesh, plain, x = hp.Mesh((2,), ("ep",)), make(MIXTRAL).model.layers[0].mlp.double(), torch.randn(4, 3, 32).double()
+    plain.experts.config._experts_implementation = "batched_mm"
+    block = hp.distribute_module(copy.deepcopy(plain), mesh, {r"experts\.": P("ep")})
+
+    def curvature(block, x):
+        (slope,) = torch.autograd.grad(block(x.requires_grad_()).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *block.parameters()])
+
+    assert_equal(curvature(block, hp.distribute(x, mesh, P("ep"))), curvature(plain, x), rtol=1e-4, atol=1e-3)
+
+
 def test_explain_has_balanced_traffic_and_room_for_the_worst_case():
     mesh, tokens, width = hp.Mesh((8,), ("ep",), backend="abstract"), 4096, 4096
     with torch.device("meta"):

@@ -5,7 +5,7 @@ counts the ranks among which the experts are dealt out, and the first the groups
 rank's entry. A rank's rows are sorted by expert, `ends` says where each expert's rows end, and the rest are zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,14 +18,22 @@ from hp.ops.solver import solve
 from hp.ops.table import rule
 
 Tensor = torch.Tensor
+aten = torch.ops.aten
+_STRIP = 1 << 15  # elements
 _LIBRARY = torch.library.Library("hp", "FRAGMENT")
 
 
-def _op(signature: str, shape: Callable[..., Any], tags: Any = ()) -> Callable[[Callable[..., Any]], Any]:
+def _op(signature: str, shapes: Callable[..., Any], tags: Any = (), returns: str = "Tensor") -> Callable[..., Any]:
+    """`shapes` gives the result's shape, or a list of those."""
+
+    def fake(*args: Any) -> Any:
+        found = shapes(*args)
+        return tuple(map(args[0].new_empty, found)) if isinstance(found, list) else args[0].new_empty(found)
+
     def define(kernel: Callable[..., Any]) -> Any:
-        _LIBRARY.define(f"{(name := kernel.__name__)}({signature}) -> Tensor", tags=tags)
+        _LIBRARY.define(f"{(name := kernel.__name__)}({signature}) -> {returns}", tags=tags)
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"hp::{name}", lambda *args: args[0].new_empty(shape(*args)), lib=_LIBRARY)
+        torch.library.register_fake(f"hp::{name}", fake, lib=_LIBRARY)
         return getattr(torch.ops.hp, name).default
 
     return define
@@ -58,7 +66,7 @@ def _add(x: Layout, index: Layout, ranks: int, rows: int) -> Factors:
     return Factors(["g r _ h", "g r _"], [result], passes="sum", through=[0], kernel=kernel)
 
 
-# These two read `ends` on the host.
+# The rest read `ends` on the host.
 _READS = [torch.Tag.cudagraph_unsafe]
 
 
@@ -98,7 +106,7 @@ def _times(x: Layout, weights: Layout, ends: Layout, *, out: Tensor) -> Plan:
         if not _has_one_kernel(weights) or not x.numel():
             return here.call(x, weights, ends)
         offs = ends[0, 0, : len(weights)].int()
-        product = grouped_product(torch.ops.aten._grouped_mm.default, x[0, 0], weights, offs)
+        product = grouped_product(aten._grouped_mm.default, x[0, 0], weights, offs)
         return product.where(torch.arange(len(product), device=x.device)[:, None] < offs[-1], 0)[None, None]
 
     rows, matrices, _ = plan.in_layouts
@@ -118,6 +126,56 @@ def _sum(a: Layout, b: Layout, ends: Layout, cuts: list[int], *, out: Tensor) ->
         if not (count and _has_one_kernel(a) and b.numel()):
             return here.call(a, b, ends, cuts=[count])
         offs = ends[0, 0, :count].int()
-        return grouped_product(torch.ops.aten._grouped_mm.default, a[0, 0].mT, b[0, 0], offs).contiguous()
+        return grouped_product(aten._grouped_mm.default, a[0, 0].mT, b[0, 0], offs).contiguous()
 
     return Plan(plan.in_layouts, (plan.out_layouts[0].with_dim(0, experts),), kernel)
+
+
+def _strips(ends: Tensor, *blocks: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The rows in use, a few at a time, so that they stay in the processor's cache from one op to the next."""
+    used, step = int(ends[0, 0, -1]), max(1, _STRIP // max(blocks[0].shape[-1], 1))
+    return zip(*(block[0, 0, :used].split(step) for block in blocks))
+
+
+def _for_results(ends: Tensor, *blocks: Tensor) -> list[Tensor]:
+    """New blocks like these, with zeros in the rows that are not in use."""
+    made = [block.new_empty(block.shape) for block in blocks]
+    for block in made:
+        block[0, 0, int(ends[0, 0, -1]) :].zero_()
+    return made
+
+
+@_op("Tensor hidden, Tensor shares, Tensor ends", lambda hidden, *_: (*hidden.shape[:3], hidden.shape[4]), _READS)
+def swiglu_rows(hidden: Tensor, shares: Tensor, ends: Tensor) -> Tensor:
+    """`silu(gate) * linear * shares`, on only the rows in use. `hidden` has those two along its fourth dim."""
+    (out,) = _for_results(ends, hidden[..., 0, :])
+    for gate, linear, share, result in _strips(ends, *hidden.unbind(3), shares, out):
+        aten.silu.out(gate, out=result).mul_(linear).mul_(share)
+    return out
+
+
+@_op(
+    "Tensor grad, Tensor hidden, Tensor shares, Tensor ends",
+    lambda grad, hidden, shares, ends: [hidden.shape, shares.shape],
+    _READS,
+    "(Tensor, Tensor)",
+)
+def swiglu_rows_backward(grad: Tensor, hidden: Tensor, shares: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    of_hidden, of_shares = _for_results(ends, hidden, shares)
+    strips = _strips(ends, grad, *hidden.unbind(3), shares, *of_hidden.unbind(3), of_shares)
+    for of_result, gate, linear, share, of_gate, of_linear, of_share in strips:
+        aten.silu.out(gate, out=of_linear).mul_(of_result)
+        torch.sum(torch.mul(of_linear, linear, out=of_gate), 1, keepdim=True, out=of_share)
+        of_linear.mul_(share)
+        aten.silu_backward.grad_input(torch.mul(of_result, share, out=of_gate).mul_(linear), gate, grad_input=of_gate)
+    return of_hidden, of_shares
+
+
+@rule(swiglu_rows)
+def _swiglu(*_: Layout) -> Factors:
+    return Factors("g r _ _ f, g r _ _, g r _ -> g r _ f")
+
+
+@rule(swiglu_rows_backward)
+def _swiglu_backward(*_: Layout) -> Factors:
+    return Factors("g r _ f, g r _ _ f, g r _ _, g r _ -> g r _ _ f, g r _ _", skip_empty=False)
