@@ -246,6 +246,10 @@ def start_scaling(scaler: Any, device: torch.device) -> None:
             scaler._lazy_init_scale_growth_tracker(device)
 
 
+def in_vmap() -> bool:
+    return any(level.key() == _C._functorch.TransformType.Vmap for level in _C._functorch.get_interpreter_stack() or ())
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 

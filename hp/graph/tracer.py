@@ -145,6 +145,8 @@ class Tracer(private.QuickMode):
         if bound.get("generator") is not None:  # no telling whether the function made or seeded it
             self.policy.inexact("draws from a generator of its own")
         if schema.reshapes_self and any(map(self.stand_ins.is_input, written)):
+            if schema.name == "set_":  # torch's parametrizations call it, so the user has no other way to write it
+                self.policy.inexact("gives an input other memory")
             raise ShardingError(
                 f"{user_line()} changes an input's shape in place, which {self.policy.name} can't repeat. "
                 "Use the op that returns a view."

@@ -27,6 +27,8 @@ def _forward(theirs: Callable[..., Any], module: Any, *args: Any, **kwargs: Any)
     layouts = list(filter(None, map(layout_or_none, (up, given[0]))))
     if not is_usual or not layouts or any(layout.is_manual for layout in layouts) or not given[0].numel():
         return theirs(module, *args, **kwargs)
+    if private.in_vmap():  # its dim may be the one that counts the ranks
+        return theirs(module, *args, **kwargs)
     if getattr(up, "ndim", 0) != 3 or module.has_post_expert_norm or module._is_expert_parallel:
         return theirs(module, *args, **kwargs)
     return through_experts(given[0], given[1], given[2], up, functools.partial(_mlp, module, up))

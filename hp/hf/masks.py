@@ -5,6 +5,7 @@ mask would be whole on every rank.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -35,30 +36,21 @@ def _placed(x: torch.Tensor, like: Layout, dims: dict[int, Dim], request: Reques
     return move(x, Layout.of(like.mesh, every, x.dtype), request)
 
 
-def preparing(
-    prepare: Callable[..., Any],
-    config: Any,
-    embeds: Any,
-    padding: Any,
-    cache: Any,
-    positions: Any,
-    *rest: Any,
-    **options: Any,
-) -> Any:
+def preparing(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In place of `_preprocess_mask_arguments`."""
+    given = inspect.signature(prepare).bind(*args, **kwargs).arguments
+    embeds, padding, cache, positions = (given[k] for k in ("inputs_embeds", "attention_mask", "cache", "position_ids"))
     layout = layout_or_none(embeds)
     if not layout and (of_padding := layout_or_none(padding)) and padding.ndim == 2 and len(padding) == len(embeds):
         layout = Layout.of(of_padding.mesh, [of_padding.dims[0], Dim.whole(embeds.shape[1])], torch.bool)
     if not layout or layout.is_manual:
-        return prepare(config, embeds, padding, cache, positions, *rest, **options)
+        return prepare(**given)
     if isinstance(state.tracer, Tracer) and positions is not None and padding is None and cache is None:
         if _counts_up(state.tracer, positions):  # so no documents are packed, which transformers can't tell in a trace
             positions = None
         elif positions.ndim == 2 and not layout_or_none(positions):
             positions = _placed(positions.expand(len(embeds), -1), layout, {0: layout.dims[0]})
-    *first, length, keys, query_offset, key_offset = prepare(
-        config, embeds, padding, cache, positions, *rest, **options
-    )
+    *first, length, keys, query_offset, key_offset = prepare(**given | {"position_ids": positions})
     if length is not None and (layout.dims[0].axes or layout.dims[1].axes):
         length = _Queries(length)
         length.layout = Layout.of(layout.mesh, layout.dims[:2], torch.bool)

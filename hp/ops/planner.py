@@ -93,6 +93,8 @@ def _ask(
     derived = schema.functional is not None and schema.op not in table.RULES and rule is rule_for(schema.functional)
     seen = [layout.fetched if layout else item for layout, item in zip(layouts, schema.operands(bound))]
     visible, shapes = schema.with_operands(bound, seen), [getattr(out, "shape", None) for out in results(outs)]
+    # The gradient of a transposed stack of matrices is built transposed.
+    forward = [*forward, *(x.replace(dims=[x.dims[d] for d in (0, 2, 1)]) for x in forward if x.ndim == 3)]
     like = next((layout for layout in forward if schema.returned and layout.shape in shapes), None)
     op = schema.functional if derived else schema.op
     try:

@@ -19,19 +19,20 @@ from hp.ops import meta, planner
 from hp.ops.factors import Plan, Steps
 from hp.ops.operand import Operand
 from hp.ops.rules.helpers.locate import positions
+from hp.ops.rules.pointwise import is_pointwise
 from hp.ops.rules.special_matmul import is_grouped_product
 from hp.ops.schema import Args, Kwargs, results
 from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of, state
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.runners.planned import Planned
-from hp.runtime.value import Value
+from hp.runtime.value import Plain, Value
 
 aten = torch.ops.aten
 # Linear ops that keep each row to itself, unless they work along the rows.
 _ALONG_A_DIM = (aten.cat.default, aten.slice_backward.default, aten.select_backward.default, aten.stack.default)
 _COPIES = (aten._to_copy.default, aten.clone.default)
-_GATES = (aten.silu_backward.default, aten.glu.default, aten.glu_backward.default)
+_GATES = ("glu", "glu_backward", "log_sigmoid_forward", "log_sigmoid_backward")
 
 
 class Route(NamedTuple):
@@ -86,7 +87,7 @@ def staying_with_experts(call: Call, how: Plan | Steps | None, run: Run) -> Run:
         return run
     if is_grouped_product(call.op):
         return _Product(call, how, run)
-    is_by_row = torch.Tag.pointwise in call.op.tags or call.op in _ALONG_A_DIM + _COPIES + _GATES
+    is_by_row = is_pointwise(call.op) or call.op in _ALONG_A_DIM + _COPIES or call.schema.name in _GATES
     if not is_by_row or not any(layout.pending for layout in call.layouts):
         return run
     termwise = functools.cache(functools.partial(_termwise, call))
@@ -205,7 +206,10 @@ class _Product:
         shards = []
         for coords in layout.mesh.slots(layout.axes):
             (low, high), numbers = self.experts[0].span(coords), positions(rows, coords, ends.device)
-            shards.append((numbers >= (ends[low - 1] if low else 0)) & (numbers < (ends[high - 1] if high else 0)))
+            own_rows = numbers >= (ends[low - 1] if low else 0)
+            # Rows past the last end go with the last expert, since a later op may give them values.
+            is_last = low < high == self.experts.size
+            shards.append(own_rows if is_last else own_rows & (numbers < (ends[high - 1] if high else 0)))
         own = Value(Operand(layout, None, ends.device), tuple(shards))
         if state.tracer:
             state.tracer.keeps(own)
@@ -215,5 +219,7 @@ class _Product:
 def _identity(offsets: Value) -> tuple[Any, ...]:
     """The same for two values only if they have the same numbers."""
     memory = offsets.memory
+    if isinstance(offsets, Plain) and offsets.shards[0].is_inference():  # nobody counts the writes to it
+        return (object(),)
     home = private.storage_id(offsets.shards[0]) if not offsets.layout.axes else id(memory)
     return home, memory.writes, offsets.offset, offsets.operand

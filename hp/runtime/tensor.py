@@ -30,6 +30,12 @@ class _WhileLent:
         return captured[1] if captured else x._loan.value
 
 
+def _has_own_functions(kind: Any) -> bool:
+    """Such as torch's `CausalBias`, which has no data and is meant for its own `__torch_function__` alone."""
+    method = getattr(kind.__torch_function__, "__func__", None)
+    return method is not torch.Tensor.__torch_function__.__func__ and not issubclass(kind, ShardedTensor)  # type: ignore[attr-defined]
+
+
 class ShardedTensor(torch.Tensor):
     """A tensor that is split over a mesh. It has the global shape, and every torch op works on it.
 
@@ -47,6 +53,10 @@ class ShardedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1:  # as if hp's tensors were plain, a class with ways of its own goes first
+            for other in filter(_has_own_functions, types[types.index(cls) + 1 :]):
+                if (result := other.__torch_function__(func, types, args, kwargs or {})) is not NotImplemented:
+                    return result
         with private.no_torch_function():
             return OVERRIDES.get(func, func)(*args, **kwargs or {})
 

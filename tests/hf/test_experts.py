@@ -3,12 +3,14 @@
 import copy
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 import hp
 from hp import P
+from hp.errors import EagerWarning
 from hp.runtime.backends.distributed import Distributed
 from tests.helpers import assert_equal, kinds
 from tests.hf.families import EXPERTS, WORDS, build, tensor_parallel
@@ -156,6 +158,20 @@ def test_a_backward_through_a_backward():
         return torch.autograd.grad(slope.square().sum(), [x, *block.parameters()])
 
     assert_equal(curvature(block, hp.distribute(x, mesh, P("ep"))), curvature(plain, x), rtol=1e-4, atol=1e-3)
+
+
+def test_vmap_over_the_dim_that_the_experts_axis_splits():
+    mesh, plain, x = hp.Mesh((2,), ("ep",)), make(MIXTRAL).model.layers[0].mlp, torch.randn(2, 2, 3, 32)
+    plain.experts.config._experts_implementation = "batched_mm"
+    block = hp.distribute_module(copy.deepcopy(plain), mesh, {r"experts\.": P("ep")})
+    assert_equal(torch.vmap(block)(hp.distribute(x, mesh, P("ep"))), torch.vmap(plain)(x), **CLOSE)
+
+
+def test_lora_on_the_experts_own_weights_runs_eagerly_under_jit():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    plain = peft.get_peft_model(make(MIXTRAL, num_hidden_layers=1), config)
+    with pytest.warns(EagerWarning):
+        checked(plain, hp.Mesh((2,), ("ep",)), {r"experts\..*proj$": P("ep")}, P("ep"), jit=True)
 
 
 def test_explain_has_balanced_traffic_and_room_for_the_worst_case():

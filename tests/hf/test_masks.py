@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers as hf
 
 import hp
 from hp import P
@@ -75,3 +76,10 @@ def test_positions_that_were_written_to_may_be_packed():
     model = hp.distribute_module(copy.deepcopy(plain := build(LLAMA)), mesh(), {})
     ids = torch.randint(3, WORDS, (2, 9))
     assert_equal(hp.jit(loss_of(model, extras))(hp.distribute(ids, mesh(), P("dp"))), loss_of(plain, extras)(ids))
+
+
+def test_a_model_may_prepare_its_masks_by_keyword():
+    """As Gemma 3 does."""
+    hp.distribute_module(torch.nn.Linear(1, 1), mesh(), {})
+    given = dict(inputs_embeds=torch.ones(2, 5, 4), attention_mask=None, cache=None, position_ids=None, layer_idx=0)
+    assert hf.masking_utils._preprocess_mask_arguments(config=build(LLAMA).config, **given)[-4:-2] == (5, 5)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import hp
 from hp.testing import assert_matches
@@ -196,3 +197,13 @@ def test_jit_replays_the_seeding(stand_ins):
         torch.manual_seed(0)
         runs.append([hp.gather(fn(x)) for _ in range(2)])
     torch.testing.assert_close(*runs)
+
+
+@pytest.mark.parametrize("keys", [6, 9])
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+def test_torchs_causal_biases_are_heard(bias, keys):
+    mask = bias(6, keys)
+    fn = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    qkv = [torch.randn(2, 2, length, 8) for length in (6, keys, keys)]
+    for run in (fn, hp.jit(fn)):
+        assert_equal(run(*hp.distribute(qkv, square(), hp.P("x", None, "y"))), fn(*qkv))

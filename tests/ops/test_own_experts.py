@@ -14,6 +14,7 @@ HIDDEN = {
     "swiglu": lambda product: F.silu(product("gate")) * product("up"),
     "fused": lambda product: (lambda gate, up: gate.sigmoid() * gate * (up + 1))(*product("both").chunk(2, -1)),
     "strided": lambda product: (lambda h: h[:, ::2].clamp(max=1).exp() * h[:, 1::2])(product("both")),
+    "activations": lambda product: F.logsigmoid(F.softplus(F.leaky_relu(product("up")))),
     "cast": lambda product: F.gelu(product("up").double()).float(),
 }
 
@@ -60,6 +61,31 @@ def test_traffic_does_not_grow_with_the_experts_width(hidden, stage):
 def test_on_real_ranks_and_under_a_checkpoint(backend):
     fn = lambda w, x: checkpoint(layer, HIDDEN["swiglu"], w, x, use_reentrant=False)
     assert len({traffic_over("x", fn, width, line(), lambda _: P("x"), P("x")) for width in (16, 64)}) == 1
+
+
+def test_weights_that_lie_transposed_keep_their_gradients():
+    fn = lambda w, x: layer(HIDDEN["swiglu"], {name: p.mT.contiguous().mT for name, p in w.items()}, x)
+    assert len({traffic_over("x", fn, width, line(), lambda _: P("x"), P("x")) for width in (16, 64)}) == 1
+
+
+def test_rows_past_the_last_offset_keep_what_a_later_op_gives_them():
+    def fn(w, x):
+        product = F.grouped_mm(x, w["up"], offs=torch.tensor([1, 1, 2, 4, 5, 7], dtype=torch.int32))
+        return product.where(torch.arange(11)[:, None] < 7, x).cos() + 1
+
+    w, x = {"up": weights(8)["up"]}, torch.randn(11, 8)
+    assert_equal(fn(hp.distribute(w, line(), P("x")), x), fn(w, x), **CLOSE)
+
+
+def test_a_write_to_the_offsets_is_seen_in_inference_mode():
+    def fn(x, w):
+        ends = torch.tensor([2, 3, 4, 8], dtype=torch.int32)
+        hidden, ends[0], ends[1], ends[2] = F.grouped_mm(x, w, offs=ends).tanh(), 6, 6, 7
+        return F.grouped_mm(hidden, w, offs=ends)
+
+    x, w = torch.randn(8, 4), torch.randn(4, 4, 4)
+    with torch.inference_mode():
+        assert_equal(fn(x, hp.distribute(w, line(), P("x"))), fn(x, w), **CLOSE)
 
 
 def test_beside_fsdp_and_tensor_parallelism():

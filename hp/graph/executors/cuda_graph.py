@@ -52,7 +52,7 @@ def _obstacle_in(kernel: Kernel, device: torch.device) -> str | None:
             return "HP_CHECK is set"
     elif not isinstance(kernel.target, Op) or torch.Tag.cudagraph_unsafe in kernel.target.tags:
         return f"{getattr(kernel.target, '__name__', kernel.target)} needs the host at each call"
-    elif kernel.target.namespace not in ("aten", "prims"):
+    elif kernel.target.namespace not in ("aten", "prims", "hp"):  # hp tags any of its own that need the host
         return f"the custom op {kernel.target} may do anything on the host"
     elif _waits_for_the_gpu(kernel):
         return f"{kernel.target} waits for the GPU"

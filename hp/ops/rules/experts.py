@@ -92,7 +92,7 @@ def sum_by_expert(a: Tensor, b: Tensor, ends: Tensor, cuts: list[int]) -> Tensor
 
 
 def _has_one_kernel(shard: Tensor) -> bool:
-    return shard.is_cuda and shard.dtype == torch.bfloat16 and shard.numel() > 0
+    return shard.is_cuda and shard.dtype == torch.bfloat16
 
 
 @rule(times_experts)
@@ -103,7 +103,9 @@ def _times(x: Layout, weights: Layout, ends: Layout, *, out: Tensor) -> Plan:
     plan = solve(Factors("g r _ k, _ k n, g r _ -> g r _ n"), [x, rest, ends], [out])
 
     def kernel(here: Here, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        if not _has_one_kernel(weights) or not x.numel():
+        if not weights.numel() or not x.numel():
+            return x.new_zeros(*x.shape[:3], weights.shape[2])
+        if not _has_one_kernel(weights):
             return here.call(x, weights, ends)
         offs = ends[0, 0, : len(weights)].int()
         product = grouped_product(aten._grouped_mm.default, x[0, 0], weights, offs)
@@ -123,7 +125,9 @@ def _sum(a: Layout, b: Layout, ends: Layout, cuts: list[int], *, out: Tensor) ->
 
     def kernel(here: Here, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         count = experts.length(here.coords)
-        if not (count and _has_one_kernel(a) and b.numel()):
+        if not (count and a.numel() and b.numel()):
+            return a.new_zeros(count, a.shape[3], b.shape[3])
+        if not _has_one_kernel(a):
             return here.call(a, b, ends, cuts=[count])
         offs = ends[0, 0, :count].int()
         return grouped_product(aten._grouped_mm.default, a[0, 0].mT, b[0, 0], offs).contiguous()

@@ -8,7 +8,7 @@ from hp.ops.factors import Factors, dims
 from hp.ops.table import rule
 
 
-@torch.library.custom_op("hp::one_hot", mutates_args=())
+@torch.library.custom_op("hp::one_hot", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def checked_one_hot(indices: torch.Tensor, num_classes: int) -> torch.Tensor:
     return F.one_hot(indices, num_classes)
 

@@ -37,6 +37,10 @@ def _tagged(op: Op) -> bool:
     return torch.Tag.pointwise in op.tags and schema.name not in _MISTAGGED and not schema.functional and not random
 
 
+def is_pointwise(op: Op) -> bool:
+    return _tagged(op) or (op.namespace == "aten" and schema_of(op).name in _UNTAGGED.split())
+
+
 @family(_tagged, any_number=True)
 @rule(_UNTAGGED, any_number=True)
 # torch runs these on the meta device, to size the result of arithmetic with a tangent that is zero.

@@ -70,13 +70,8 @@ def _leaving_the_experts(form: Factors, operands: list[Any], like: Layout | None
     stacks += [like] if like and like.ndim == 3 and not stacks else []
     axes: Sequence[str] = stacks[0].dims[0].axes if stacks and any("j" in (names or ()) for names in form.ins) else ()
     rest = [x if not x or not names or "g" in names else x.without(axes) for x, names in zip(operands, form.ins)]
-    if like and like.ndim == 3:  # FSDP: a weight's gradient is summed over the tokens that stay, and split afterwards
-        axes = [
-            axis
-            for x, names in zip(rest, form.ins)
-            if x and "j" in (names or ())
-            for axis in x.dims[names.index("j")].axes
-        ]
+    if like and like.ndim == 3:  # a weight's gradient: the operands say how each matrix is split
+        return rest, like.without([axis for axis in like.axes if axis not in axes])
     return rest, like and like.without(axes)
 
 
