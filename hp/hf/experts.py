@@ -36,17 +36,15 @@ def _forward(theirs: Callable[..., Any], module: Any, *args: Any, **kwargs: Any)
 
 def _mlp(module: Any, up: torch.Tensor, rows: Rows) -> list[torch.Tensor]:
     """The shares scale the hidden layer. After it, they would have to wait for tensor parallelism's sum."""
+    if _has_swiglu(module) and not (module.has_bias or module.is_transposed):
+        return [rows.swiglu(up, module.down_proj)]
     inputs_first = lambda weight: weight if module.is_transposed else weight.mT
     hidden = rows.times(rows.inputs, inputs_first(up))
     if module.has_bias:
         bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
         hidden = hidden + rows.times(torch.ones_like(rows.shares), bias[:, None])
-    if _has_swiglu(module):
-        hidden = rows.swiglu(hidden)
-    else:
-        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-        hidden = hidden * rows.shares.to(hidden.dtype)
-    terms = [rows.times(hidden, inputs_first(module.down_proj))]
+    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+    terms = [rows.times(hidden * rows.shares.to(hidden.dtype), inputs_first(module.down_proj))]
     return [*terms, rows.times(rows.shares, module.down_proj_bias[:, None])] if module.has_bias else terms
 
 

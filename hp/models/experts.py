@@ -102,25 +102,26 @@ class _Product(torch.autograd.Function):
         return _Product.apply(of_a, b, ends, ctx.cuts) + _Product.apply(a, of_b, ends, ctx.cuts)
 
 
-def _swiglu(hidden: Tensor, shares: Tensor) -> Tensor:
-    gate, linear = hidden.unbind(3)
-    return F.silu(gate) * linear * shares
-
-
 class _Swiglu(torch.autograd.Function):
-    """`_swiglu`, on only the rows in use."""
+    """`Rows.swiglu`, as one op."""
 
     @staticmethod
-    def forward(ctx: Any, *operands: Tensor) -> Tensor:
-        ctx.save_for_backward(*operands)
-        return ops.swiglu_rows(*operands)
+    def forward(ctx: Any, like: "Rows", *operands: Tensor) -> Tensor:
+        result, hidden = ops.swiglu_experts(*operands)
+        ctx.save_for_backward(*operands, hidden)
+        ctx.form = like.cuts, like.experts
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        hidden, shares, ends = ctx.saved_tensors
-        if torch.is_grad_enabled():  # for a second derivative
-            return *torch.func.vjp(_swiglu, hidden, shares)[1](grad), None
-        return *ops.swiglu_rows_backward(grad, hidden, shares, ends), None
+        saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, *ops.swiglu_experts_backward(*saved, grad), None
+        up, down, inputs, shares, ends, _ = saved  # for a second derivative
+        result = Rows(inputs, shares, ends, *ctx.form).swiglu_in_steps(up, down)
+        wanted = itertools.compress(saved, ctx.needs_input_grad[1:])
+        grads = iter(torch.autograd.grad(result, list(wanted), grad, create_graph=True))
+        return tuple(next(grads) if is_needed else None for is_needed in ctx.needs_input_grad)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,19 +181,32 @@ class Rows:
 
     def times(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each row of `x` times its own expert's matrix, of `matrices` that are [experts, inputs, outputs]."""
-        if torch.is_autocast_enabled(x.device.type) and matrices.dtype != torch.float64:
-            matrices = matrices.to(torch.get_autocast_dtype(x.device.type))
-        if not _layout(matrices) or _layout(matrices).dims[0] != self.experts:
-            matrices = _with_dims(matrices, _layout(x).mesh, self.experts)
+        matrices = self._ready(matrices)
         with torch.autocast(x.device.type, enabled=False):
             return _Product.apply(x.to(matrices.dtype), matrices, self.ends, self.cuts)
 
-    def swiglu(self, hidden: Tensor) -> Tensor:
-        """The commonest activation, times the shares. A GPU runs it on all rows, rather than wait to count them."""
-        hidden, shares = hidden.unflatten(3, (2, -1)), self.shares.to(hidden.dtype)
-        if hidden.is_cuda or private.in_functorch() or private.in_forward_ad():
-            return _swiglu(hidden, shares)
-        return _Swiglu.apply(hidden, shares, self.ends)
+    def _ready(self, matrices: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(kind := self.inputs.device.type) and matrices.dtype != torch.float64:
+            matrices = matrices.to(torch.get_autocast_dtype(kind))
+        if not _layout(matrices) or _layout(matrices).dims[0] != self.experts:
+            matrices = _with_dims(matrices, _layout(self.inputs).mesh, self.experts)
+        return matrices
+
+    def swiglu(self, up: Tensor, down: Tensor) -> Tensor:
+        """The commonest experts, times the shares. The weights are [experts, outputs, inputs], with the gates first.
+
+        The one op always gives the weights' gradients, and on a GPU it would wait to count the rows.
+        """
+        is_frozen = torch.is_grad_enabled() and not (up.requires_grad and down.requires_grad)
+        if is_frozen or self.inputs.is_cuda or private.in_functorch() or private.in_forward_ad():
+            return self.swiglu_in_steps(up, down)
+        up, down = self._ready(up), self._ready(down)
+        with torch.autocast(self.inputs.device.type, enabled=False):
+            return _Swiglu.apply(self, up, down, self.inputs.to(up.dtype), self.shares.to(up.dtype), self.ends)
+
+    def swiglu_in_steps(self, up: Tensor, down: Tensor) -> Tensor:
+        gate, linear = self.times(self.inputs, up.mT).chunk(2, -1)
+        return self.times(F.silu(gate) * linear * self.shares.to(gate.dtype), down.mT)
 
 
 def through_experts(

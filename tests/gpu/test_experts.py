@@ -14,7 +14,7 @@ from tests.gpu.oracle import STAGES, assert_close, assert_matches, randn, simula
 
 def layer(x, choices, shares, up, down):
     if hp.layout_of(x):
-        run = lambda rows: [rows.times(rows.swiglu(rows.times(rows.inputs, up)), down)]
+        run = lambda rows: [rows.swiglu(up.mT, down.mT)]
         return through_experts(x, choices, shares, up, run)
     gate, linear = torch.einsum("th,tkhf->tkf", x, up[choices]).chunk(2, -1)
     return torch.einsum("tkf,tkfh->th", F.silu(gate) * linear * shares[..., None], down[choices])

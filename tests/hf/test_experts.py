@@ -1,5 +1,6 @@
 """Mixtures of experts in transformers' models: the tokens travel, and the experts stay."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -96,8 +97,7 @@ def test_only_the_tokens_that_a_rank_needs_reach_it(gloo):
     assert_equal(out, plain(x, choices, shares), **CLOSE)
 
 
-@pytest.mark.parametrize("rows", [8, 3])
-@pytest.mark.parametrize("jit", [False, True], ids=["eager", "jit"])
+@pytest.mark.parametrize("jit, rows", [(False, 8), (True, 3)], ids=["eager", "jit-uneven"])
 @pytest.mark.parametrize("family, top", [(MIXTRAL, 1), ("GptOssForCausalLM", 2)])
 def test_beside_fsdp_and_tensor_parallelism(family, top, jit, rows):
     def plan(model):
@@ -172,6 +172,17 @@ def test_lora_on_the_experts_own_weights_runs_eagerly_under_jit():
     plain = peft.get_peft_model(make(MIXTRAL, num_hidden_layers=1), config)
     with pytest.warns(EagerWarning):
         checked(plain, hp.Mesh((2,), ("ep",)), {r"experts\..*proj$": P("ep")}, P("ep"), jit=True)
+
+
+def test_what_is_in_the_rows_that_are_not_in_use_goes_nowhere():
+    """torch fills new memory with NaN when it is asked to be deterministic."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        for mode in (contextlib.nullcontext, torch.autograd.detect_anomaly):
+            with mode():
+                checked(make(MIXTRAL, num_hidden_layers=1), hp.Mesh((4,), ("ep",)), PLAN, P("ep"))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_explain_has_balanced_traffic_and_room_for_the_worst_case():

@@ -9,7 +9,7 @@ from hp import P, ShardingError
 from tests.helpers import assert_equal, kinds, square
 
 CLOSE = dict(rtol=1e-4, atol=1e-4)
-STAGES = pytest.mark.parametrize("stage", [lambda fn: fn, hp.jit], ids=["eager", "jit"])
+STAGES = {"eager": lambda fn: fn, "jit": hp.jit}
 
 
 def over_x(in_specs, out_specs, mesh=None):
@@ -31,7 +31,7 @@ def check(fn, plain, args, specs, mesh=None):
     return got[0], log
 
 
-@STAGES
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_dispatch_by_hand_around_experts_that_hp_splits(backend, stage):
     @over_x(P("x"), P("x"))
     def layer(tokens, up, down):  # the first half of each rank's tokens goes to the first expert
@@ -42,7 +42,7 @@ def test_a_dispatch_by_hand_around_experts_that_hp_splits(backend, stage):
 
     plain = lambda tokens, up, down: (F.gelu(tokens.view(2, 2, 2, 6) @ up) @ down).view(8, 6)
     args = torch.randn(8, 6), torch.randn(2, 6, 10), torch.randn(2, 10, 6)
-    out, log = check(stage(layer), plain, args, (P("x"), P("x", None, "y"), P("x", "y")))
+    out, log = check(STAGES[stage](layer), plain, args, (P("x"), P("x", None, "y"), P("x", "y")))
     moved = sorted((c.kind, c.axes) for c in log.collectives if c.nbytes > 8)
     assert moved == [("all_reduce", ("y",))] * 2 + [("all_to_all", ("x",))] * 4 and not log.fallbacks
 
@@ -114,7 +114,7 @@ def test_a_collective_on_values_that_are_split_over_other_axes(backend, name):
         check(over_x(P("x"), P("x"))(body), whole, (torch.randn(6, 6),), (spec,))
 
 
-@STAGES
+@pytest.mark.parametrize("stage", STAGES)
 def test_it_nests(stage):
     mesh = hp.Mesh((2, 2, 2), ("x", "y", "z"))
 
@@ -133,7 +133,7 @@ def test_it_nests(stage):
         terms = lambda rows: sum((a @ b).sin() for a, b in zip(rows.chunk(2, 1), w.chunk(2)))
         return torch.cat([(terms(rows) * (rows.sum() + k) + v.sum()).cos() for k, rows in enumerate(v.chunk(2))])
 
-    out, _ = check(stage(outer), plain, (torch.randn(4, 6), torch.randn(6, 5)), (P("x"), P(None, "z")), mesh)
+    out, _ = check(STAGES[stage](outer), plain, (torch.randn(4, 6), torch.randn(6, 5)), (P("x"), P(None, "z")), mesh)
     assert hp.layout_of(out).spec == P("x", "z")
 
 

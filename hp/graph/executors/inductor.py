@@ -58,6 +58,9 @@ def _is_native_sum(kernel: Kernel) -> bool:
     mesh = hops[0].source.mesh
     if mesh.backend != "distributed" or distributed.backend(mesh).is_private(device):
         return False
+    nbytes = sum(math.prod(var.shape) * var.dtype.itemsize for var in kernel.reads)
+    if distributed.is_small(nbytes, device, mesh.count(hops[0].axes)):
+        return False  # it may go through shared memory, as it would on a rank whose compiler has failed
     return all(map(distributed.is_plain_sum, hops))
 
 
@@ -73,17 +76,12 @@ def _native_sum(kernel: Kernel) -> tuple[Callable[..., Any], Callable[..., Any]]
     """A function that starts it, and one that waits for what that gave."""
     hop, ops, shapes = kernel.target.hops[0], torch.ops._c10d_functional, [var.shape for var in kernel.reads]
     group = distributed.backend(hop.source.mesh).group(hop.axes, kernel.reads[0].device)
-    name, count = group.group_name, group.size()
 
     def start_sum(*shards: torch.Tensor) -> torch.Tensor:
-        flat = torch.cat([shard.flatten() for shard in shards])
-        if distributed.is_small(flat, count):
-            return ops.all_to_all_single(flat.repeat(count, 1), [1] * count, [1] * count, name)
-        return ops.all_reduce(flat, "sum", name)
+        return ops.all_reduce(torch.cat([shard.flatten() for shard in shards]), "sum", group.group_name)
 
     def finish_sum(started: torch.Tensor) -> list[torch.Tensor]:
         total = ops.wait_tensor(started)
-        total = total.sum(0, dtype=total.dtype) if total.ndim == 2 else total
         return [part.view(shape).clone() for part, shape in zip(total.split(list(map(math.prod, shapes))), shapes)]
 
     return start_sum, finish_sum

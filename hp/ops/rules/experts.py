@@ -5,10 +5,12 @@ counts the ranks among which the experts are dealt out, and the first the groups
 rank's entry. A rank's rows are sorted by expert, `ends` says where each expert's rows end, and the rest are zero.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from hp.layout import Dim, Layout
 from hp.ops.factors import Factors, Here, Plan
@@ -19,7 +21,6 @@ from hp.ops.table import rule
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
-_STRIP = 1 << 15  # elements
 _LIBRARY = torch.library.Library("hp", "FRAGMENT")
 
 
@@ -135,51 +136,73 @@ def _sum(a: Layout, b: Layout, ends: Layout, cuts: list[int], *, out: Tensor) ->
     return Plan(plan.in_layouts, (plan.out_layouts[0].with_dim(0, experts),), kernel)
 
 
-def _strips(ends: Tensor, *blocks: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The rows in use, a few at a time, so that they stay in the processor's cache from one op to the next."""
-    used, step = int(ends[0, 0, -1]), max(1, _STRIP // max(blocks[0].shape[-1], 1))
-    return zip(*(block[0, 0, :used].split(step) for block in blocks))
+# The commonest experts, as one op. It makes the hidden layer for one expert at a time, so it has no work for the rows
+# that are not in use. `up` is [experts, 2 * width, inputs], with the gates first, and `down` [experts, outputs, width].
 
 
-def _for_results(ends: Tensor, *blocks: Tensor) -> list[Tensor]:
-    """New blocks like these, with zeros in the rows that are not in use."""
-    made = [block.new_empty(block.shape) for block in blocks]
-    for block in made:
-        block[0, 0, int(ends[0, 0, -1]) :].zero_()
-    return made
+def _by_expert(ends: Tensor, stacks: Sequence[Tensor], *blocks: Tensor) -> Iterator[list[Tensor]]:
+    """Each expert's matrices, and its rows of the blocks."""
+    for (start, end), *matrices in zip(itertools.pairwise([0, *ends[0, 0].tolist()]), *stacks):
+        yield [*matrices, *(block[0, 0, start:end] for block in blocks)]
 
 
-@_op("Tensor hidden, Tensor shares, Tensor ends", lambda hidden, *_: (*hidden.shape[:3], hidden.shape[4]), _READS)
-def swiglu_rows(hidden: Tensor, shares: Tensor, ends: Tensor) -> Tensor:
-    """`silu(gate) * linear * shares`, on only the rows in use. `hidden` has those two along its fourth dim."""
-    (out,) = _for_results(ends, hidden[..., 0, :])
-    for gate, linear, share, result in _strips(ends, *hidden.unbind(3), shares, out):
-        aten.silu.out(gate, out=result).mul_(linear).mul_(share)
-    return out
+_OPERANDS = "Tensor up, Tensor down, Tensor x, Tensor shares, Tensor ends"
+_NAMES: list[Any] = [[None, ("two", "f"), None], [None, None, "f"], "g r _ _", "g r _ _", "g r _"]
+_HIDDEN = ["g", "r", None, ("two", "f")]
+
+
+@_op(_OPERANDS, lambda up, down, x, *_: [(*x.shape[:3], w.shape[1]) for w in (down, up)], _READS, "(Tensor, Tensor)")
+def swiglu_experts(up: Tensor, down: Tensor, x: Tensor, shares: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """The result times the shares, and the first product. That is only for backward, and its unused rows are unset."""
+    results, hidden = x.new_zeros(*x.shape[:3], down.shape[1]), x.new_empty(*x.shape[:3], up.shape[1])
+    for first, second, rows, share, both, result in _by_expert(ends, (up, down), x, shares, hidden, results):
+        gate, linear = torch.mm(rows, first.mT, out=both).tensor_split(2, 1)
+        torch.mm(F.silu(gate).mul_(linear).mul_(share), second.mT, out=result)
+    return results, hidden
 
 
 @_op(
-    "Tensor grad, Tensor hidden, Tensor shares, Tensor ends",
-    lambda grad, hidden, shares, ends: [hidden.shape, shares.shape],
+    f"{_OPERANDS}, Tensor hidden, Tensor grad",
+    lambda *operands: [x.shape for x in operands[:4]],
     _READS,
-    "(Tensor, Tensor)",
+    "(Tensor, Tensor, Tensor, Tensor)",
 )
-def swiglu_rows_backward(grad: Tensor, hidden: Tensor, shares: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    of_hidden, of_shares = _for_results(ends, hidden, shares)
-    strips = _strips(ends, grad, *hidden.unbind(3), shares, *of_hidden.unbind(3), of_shares)
-    for of_result, gate, linear, share, of_gate, of_linear, of_share in strips:
-        aten.silu.out(gate, out=of_linear).mul_(of_result)
-        torch.sum(torch.mul(of_linear, linear, out=of_gate), 1, keepdim=True, out=of_share)
-        of_linear.mul_(share)
-        aten.silu_backward.grad_input(torch.mul(of_result, share, out=of_gate).mul_(linear), gate, grad_input=of_gate)
-    return of_hidden, of_shares
+def swiglu_experts_backward(
+    up: Tensor, down: Tensor, x: Tensor, shares: Tensor, ends: Tensor, hidden: Tensor, grad: Tensor
+) -> tuple[Tensor, ...]:
+    grads = up.new_empty(up.shape), down.new_empty(down.shape), x.new_zeros(x.shape), shares.new_zeros(shares.shape)
+    parts = _by_expert(ends, (up, down, *grads[:2]), x, shares, hidden, grad, *grads[2:])
+    for first, second, of_first, of_second, rows, share, both, of_result, of_rows, of_share in parts:
+        (gate, linear), of_both = both.tensor_split(2, 1), torch.empty_like(both)
+        of_gate, of_linear = of_both.tensor_split(2, 1)
+        opened, of_product = F.silu(gate), of_result @ second
+        product = opened * linear
+        torch.sum(torch.mul(of_product, product, out=of_gate), 1, keepdim=True, out=of_share)
+        torch.mm(of_result.mT, product.mul_(share), out=of_second)
+        torch.mul(of_product.mul_(share), opened, out=of_linear)
+        aten.silu_backward.grad_input(of_product.mul_(linear), gate, grad_input=of_gate)
+        torch.mm(of_both, first, out=of_rows)
+        torch.mm(of_both.mT, rows, out=of_first)
+    return grads
 
 
-@rule(swiglu_rows)
-def _swiglu(*_: Layout) -> Factors:
-    return Factors("g r _ _ f, g r _ _, g r _ -> g r _ f")
+def _leaving_the_weights(ins: list[Any], outs: list[Any], operands: list[Layout], out: Sequence[Tensor]) -> Plan:
+    """As for `times_experts`. The first two operands are stacks of experts, and so is any result of three dims."""
+    ranks, experts = operands[4].dims[1], operands[0].dims[0]
+    rest = [x.with_dim(0, Dim.whole(experts.size)).without(ranks.axes) for x in operands[:2]]
+    forms = [blank((ranks.size, *x.shape[1:]), x.dtype) if x.ndim == 3 else x for x in out]
+    plan = solve(Factors(ins, outs, whole="two", sizes={"two": 2}), [*rest, *operands[2:]], forms)
+    stacks = [x.with_dim(0, experts) for x in plan.in_layouts[:2]]
+    made = tuple(x.with_dim(0, experts) if x.ndim == 3 else x for x in plan.out_layouts)
+    return Plan((*stacks, *plan.in_layouts[2:]), made)
 
 
-@rule(swiglu_rows_backward)
-def _swiglu_backward(*_: Layout) -> Factors:
-    return Factors("g r _ f, g r _ _ f, g r _ _, g r _ -> g r _ _ f, g r _ _", skip_empty=False)
+@rule(swiglu_experts)
+def _swiglu(*, operands: list[Layout], out: Any) -> Plan:
+    return _leaving_the_weights(_NAMES, ["g r _ _", _HIDDEN], operands, out)
+
+
+@rule(swiglu_experts_backward)
+def _swiglu_backward(*, operands: list[Layout], out: Any) -> Plan:
+    of_stacks = [["r", *names[1:]] for names in _NAMES[:2]]
+    return _leaving_the_weights([*_NAMES, _HIDDEN, "g r _ _"], [*of_stacks, *_NAMES[2:4]], operands, out)

@@ -29,8 +29,8 @@ SMALL = 1 << 16
 _POLL = 0.005  # seconds
 
 
-def is_small(shard: torch.Tensor, ranks: int) -> bool:
-    return shard.device.type == "cpu" and shard.numel() * shard.itemsize * ranks <= SMALL
+def is_small(nbytes: int, device: torch.device, ranks: int) -> bool:
+    return device.type == "cpu" and nbytes * ranks <= SMALL
 
 
 def is_plain_sum(hop: Hop) -> bool:
@@ -257,12 +257,12 @@ class Distributed(Backend):
     def _all_reduce(self, hop: Hop, shard: torch.Tensor, spare: bool) -> tuple[Any, Callable[[], torch.Tensor]]:
         group, kind = self.group(hop.axes, shard.device), hop.reduction
         count, native = group.size(), shard.dtype in SUMMABLE
-        if is_small(shard, count) and (shared := self._mailbox(group, hop)):
+        if is_small(shard.nbytes, shard.device, count) and (shared := self._mailbox(group, hop)):
             if shared.last:
                 self.wait(shared.last, hop)
             started = shared.all_reduce(shard, kind)
             return started, lambda: started.total
-        if is_small(shard, count):
+        if is_small(shard.nbytes, shard.device, count):
             copies = torch.stack([shard] * count).contiguous()
             terms = torch.empty_like(copies)
             work = (
