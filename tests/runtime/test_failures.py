@@ -97,8 +97,8 @@ def test_a_rank_that_dies_stalls_or_raises_ends_the_job(tmp_path, fault):
 def test_a_compiled_program_names_the_collective_on_which_a_rank_has_died(tmp_path):
     program = """
 import os, torch, hp
-x = hp.distribute(torch.ones(4), mesh := hp.Mesh((2,), ("x",)), hp.P("x"))
-total = hp.jit(lambda x: x.sum().exp(), compile=True)
+x = hp.distribute(torch.ones(4, 1 << 15), mesh := hp.Mesh((2,), ("x",)), hp.P("x"))
+total = hp.jit(lambda x: x.sum(0).exp(), compile=True)  # too large for shared memory
 total(x), total(x)
 total(x) if mesh.is_main else os._exit(0)
 """
