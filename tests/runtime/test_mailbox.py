@@ -1,4 +1,4 @@
-"""Small all_reduces through shared memory."""
+"""Small collectives through shared memory."""
 
 import os
 from unittest import mock
@@ -24,6 +24,17 @@ def test_many_rounds_of_changing_sizes_and_dtypes_give_the_sums(gloo):
             x = torch.randint(9, (4, step % 7 * 100)).to([torch.float64, torch.int64, torch.bfloat16][step % 3])
             assert_equal([put(x, "x").sum(0), put(x, "x").amax(0)], [x.sum(0), x.amax(0)])
     assert used.call_count >= 500
+
+
+def test_uneven_exchanges_go_through_it_while_they_fit(gloo):
+    with mock.patch.object(mailbox.Mailbox, "exchange", autospec=True, side_effect=mailbox.Mailbox.exchange) as used:
+        for rows in (1, 3, 7, 50, 401):
+            x = torch.randn(rows, 5)
+            for moved in (hp.reshard(put(x, "x"), P(None, "x")), hp.reshard(put(x, partial="x"), P("x"))):
+                assert_equal(moved, x)
+        small = used.call_count
+        assert_equal(put(x := torch.randn(4, 1 << 18), "x"), x)
+    assert used.call_count == small >= 15
 
 
 def test_rounds_that_are_in_flight_together_keep_their_own_sums(gloo):

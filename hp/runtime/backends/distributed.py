@@ -26,6 +26,7 @@ from hp.runtime.shards import Shards, combine, put, take
 SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 # Up to this many bytes a rank, one round in which each rank sends everything beats a ring's several.
 SMALL = 1 << 16
+SHARED = 4 << 20  # bytes of shared memory for one round of a group's exchanges
 _POLL = 0.005  # seconds
 
 
@@ -57,7 +58,7 @@ _Held = Callable[[torch.Tensor], torch.Tensor]  # for a tensor that is needed af
 _Started = tuple[Any, Callable[[], list[torch.Tensor]]]  # the library's work, and what then gives each hop's shard
 _backends: dict[Mesh, "Distributed"] = {}
 _in_flight: dict[int, tuple[Any, Any]] = {}  # on NCCL: each collective's group and work, until it is waited for
-_mailboxes: dict[Any, mailbox.Mailbox | None] = {}  # by group
+_mailboxes: dict[Any, mailbox.Mailbox | None] = {}  # by group, and size of slot
 job.ON_END += [_backends.clear, _in_flight.clear, _mailboxes.clear]
 
 
@@ -257,12 +258,10 @@ class Distributed(Backend):
     def _all_reduce(self, hop: Hop, shard: torch.Tensor, spare: bool) -> tuple[Any, Callable[[], torch.Tensor]]:
         group, kind = self.group(hop.axes, shard.device), hop.reduction
         count, native = group.size(), shard.dtype in SUMMABLE
-        if is_small(shard.nbytes, shard.device, count) and (shared := self._mailbox(group, hop)):
-            if shared.last:
-                self.wait(shared.last, hop)
-            started = shared.all_reduce(shard, kind)
-            return started, lambda: started.total
         if is_small(shard.nbytes, shard.device, count):
+            if shared := self._mailbox(group, hop, SMALL // count):
+                started = shared.all_reduce(shard, kind)
+                return started, lambda: started.total
             copies = torch.stack([shard] * count).contiguous()
             terms = torch.empty_like(copies)
             work = (
@@ -276,14 +275,28 @@ class Distributed(Backend):
             return group.allreduce([total]), lambda: total
         return self._reduce_in_parts(hop, shard)
 
-    def _mailbox(self, group: Any, hop: Hop) -> mailbox.Mailbox | None:
-        if group not in _mailboxes and self.has_peers and group.size() > 1 and this_thread.role == MAIN:
+    def _mailbox(self, group: Any, hop: Hop, slot: int) -> mailbox.Mailbox | None:
+        """Ready for a new round."""
+        if (group, slot) not in _mailboxes and self.has_peers and group.size() > 1 and this_thread.role == MAIN:
             try:
                 with private.no_modes():
-                    _mailboxes[group] = mailbox.open_for(group, SMALL // group.size(), self.timeout.total_seconds())
+                    _mailboxes[group, slot] = mailbox.open_for(group, slot, self.timeout.total_seconds())
             except RuntimeError as error:
                 raise self.gave_up(f"the {hop.kind} over {hop.axes}", "", error) from None
-        return _mailboxes.get(group)
+        if (shared := _mailboxes.get((group, slot))) and shared.last:
+            self.wait(shared.last, hop)
+        return shared
+
+    def _all_to_all(
+        self, hops: Sequence[Hop], buffer: torch.Tensor, sent: torch.Tensor, coming: list[int], going: list[int]
+    ) -> Any:
+        """Of bytes. No two ranks trade more than the smaller side of the hops."""
+        group = self.group(hops[0].axes, sent.device)
+        size, count = sum(min(hop.source.shard_bytes, hop.target.shard_bytes) for hop in hops), group.size()
+        fits = sent.is_cpu and size * count * (count - 1) <= SHARED
+        if fits and (shared := self._mailbox(group, hops[0], SHARED // count)):
+            return shared.exchange(sent.split(going), buffer.split(coming), size)
+        return group.alltoall_base(buffer, sent, coming, going)
 
     def _tiled(self, hop: Hop, shard: torch.Tensor) -> _Started:
         """The library's own all_gather or reduce_scatter, which needs no buffer."""
@@ -312,8 +325,8 @@ class Distributed(Backend):
         """One uneven all-to-all of bytes, which serves for any hops."""
         listed = parcels.manifest(hops, self.peers(hops[0].axes))
         sent, own = held(parcels.pack(listed, shards)), list(map(held, parcels.own_pieces(listed, shards)))
-        buffer, group = sent.new_empty(sum(listed.bytes_coming)), self.group(hops[0].axes, sent.device)
-        work = group.alltoall_base(buffer, sent, listed.bytes_coming, listed.bytes_going)
+        buffer = sent.new_empty(sum(listed.bytes_coming))
+        work = self._all_to_all(hops, buffer, sent, listed.bytes_coming, listed.bytes_going)
         return work, lambda: parcels.unpack(listed, buffer, own)
 
     def _trimmed(self, hop: Hop, shard: torch.Tensor) -> _Started:

@@ -1,7 +1,7 @@
-"""Small all_reduces between the CPU ranks of one host, through shared memory.
+"""Small collectives between the CPU ranks of one host, through shared memory.
 
-gloo hands a collective to a worker thread and then to a socket, which takes far longer than adding a few kilobytes.
-Here each rank writes its term to its own slot and raises its count, and reads the others' once their counts are up.
+gloo hands a collective to a worker thread and then to a socket, which takes far longer than copying a megabyte.
+Here each rank writes what it sends to its own slot and raises its count, and reads the others' once their counts are up.
 A rank has two slots, which it uses in turn, and starts a round only when it has read the last. So nobody can still be
 reading the slot that it overwrites.
 """
@@ -13,7 +13,7 @@ import platform
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,7 +27,7 @@ if sys.platform == "linux":
 # Python has no memory fence, so this needs a processor that makes stores visible in the order of the program.
 IS_POSSIBLE = sys.platform == "linux" and platform.machine() == "x86_64"
 FOLDER = Path("/dev/shm")
-_LINE = 64  # bytes of a cache line, and of a rank's header: its count, and the length of what is in each slot
+_LINE = 64  # bytes of a cache line, and of a rank's header: its count, and the size of each slot's collective
 _SPIN = 0.005  # seconds before a rank that waits starts to sleep
 
 
@@ -73,12 +73,26 @@ class Mailbox:
 
     def all_reduce(self, shard: torch.Tensor, kind: str) -> "Round":
         """Only after the last round has been waited for."""
-        self.count += 1
-        terms, header = self._as(shard)[self.count % 2], self.headers[self.rank]
+        terms = self._as(shard)[(self.count + 1) % 2]
         terms[self.rank].copy_(shard)
-        header[1 + self.count % 2] = shard.nbytes
+        return self._post(shard.nbytes, lambda: combine(kind, terms))
+
+    def exchange(self, going: Sequence[torch.Tensor], coming: Sequence[torch.Tensor], size: int) -> "Round":
+        """Likewise. Each list has bytes for every member. `size` is the same on all, and no part is longer."""
+        slots, own = self.slots[(self.count + 1) % 2], self.rank
+        part = lambda sender, receiver, like: slots[sender].narrow(
+            0, (receiver - (receiver > sender)) * size, len(like)
+        )
+        for rank, sent in enumerate(going):
+            (coming[own] if rank == own else part(own, rank, sent)).copy_(sent)
+        return self._post(size, lambda: [x.copy_(part(k, own, x)) for k, x in enumerate(coming) if k != own])
+
+    def _post(self, size: int, read: Callable[[], Any]) -> "Round":
+        self.count += 1
+        header = self.headers[self.rank]
+        header[1 + self.count % 2] = size
         header[0] = self.count
-        self.last = Round(self, lambda: combine(kind, terms))
+        self.last = Round(self, read)
         return self.last
 
     def _as(self, shard: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
@@ -103,7 +117,7 @@ class Mailbox:
                 else:
                     time.sleep(min(waited / 20, 0.01))
             if header[turn] != self.headers[self.rank][turn]:
-                raise RuntimeError(f"member {rank} of the group is at an all_reduce of another size")
+                raise RuntimeError(f"member {rank} of the group is at a collective of another size")
 
     def _has_ended(self, rank: int) -> bool:
         try:
@@ -114,11 +128,11 @@ class Mailbox:
 
 
 class Round:
-    """One all_reduce, with the methods of torch's `Work`."""
+    """One collective, with the methods of torch's `Work`."""
 
     total: torch.Tensor
 
-    def __init__(self, mailbox: Mailbox, read: Callable[[], torch.Tensor]) -> None:
+    def __init__(self, mailbox: Mailbox, read: Callable[[], Any]) -> None:
         self.mailbox, self.read = mailbox, read
 
     def is_completed(self) -> bool:
