@@ -10,6 +10,7 @@ from hp.layout import Factored, Interleaved, Layout, Mesh, P, Ragged
 from hp.models.dtensor import from_dtensor, to_dtensor
 from hp.models.module import distribute_module
 from hp.models.plans import fsdp, tp_plan
+from hp.models.stages import stages
 from hp.ops.factors import Factors, dims
 from hp.ops.table import rule
 from hp.runtime.adapters.one_hot import one_hot
@@ -30,6 +31,7 @@ from hp.runtime.tensor import ShardedTensor
 from hp.transforms.explain import explain
 from hp.transforms.infer import infer
 from hp.transforms.jit.jitted import jit
+from hp.transforms.pipeline.transform import pipeline
 from hp.transforms.shard import shard
 from hp.transforms.shard_map.collectives import (
     all_gather,
@@ -71,6 +73,8 @@ __all__ = [
     "distribute_module",
     "fsdp",
     "tp_plan",
+    "stages",
+    "pipeline",
     "explain",
     "dims",
     "distribute",

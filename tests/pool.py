@@ -32,7 +32,7 @@ def serve(rank, port, pipe):
     os.environ.update(job_env(rank, RANKS, port), HP_TIMEOUT="120")
     from tests import conftest
 
-    warnings.filterwarnings("error", "hp.jit runs")  # as pyproject.toml has it
+    warnings.filterwarnings("error", "hp.(jit|pipeline) runs")  # as pyproject.toml has it
     load = functools.cache(runpy.run_path)
     for path, name, arguments in iter(pipe.recv, None):
         try:

@@ -97,5 +97,6 @@ class Reader:
         with private.below_autograd():
             like = torch.empty(0, device=mesh.device)
             value = blank(Operand(split, None, like.device), like)
-            node.fill(value.shards, [boxes.box(split, coords) for coords in mesh.slots(split.axes)])
+            if not split.is_elsewhere:
+                node.fill(value.shards, [boxes.box(split, coords) for coords in mesh.slots(split.axes)])
             return wrap(aliasing.copy(value, layout.fetched) if layout.pending else value)

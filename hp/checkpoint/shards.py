@@ -89,7 +89,7 @@ class Node:
         """Whether it takes every process to save it."""
         if self.kind != "tensor" or self.value.layout.mesh.backend != "distributed":
             return False
-        return bool(self.value.layout.axes) or self.value.memory.is_stale()
+        return bool(self.value.layout.axes or self.value.layout.home) or self.value.memory.is_stale()
 
     def describe(self) -> str:
         """What must be the same in every process that has this node."""
@@ -125,8 +125,8 @@ class Node:
         for coords, shard in zip(mesh.slots(layout.axes), self.shards):
             if self.spread:
                 replicas = mesh.coords([axis for axis in mesh.axis_names if axis not in layout.axes])
-                holders = [mesh.ranks[mesh.index(coords | other, mesh.axis_names)] for other in replicas]
-            for block in boxes.blocks(layout, coords) if shard.numel() else ():
+                holders = [mesh.rank_at(coords | other) for other in replicas if layout.lives_at(other)]
+            for block in boxes.blocks(layout, coords) if shard.numel() and not layout.is_elsewhere else ():
                 for start, tile in _tiles(tuple(part.start for part in block.index), shard[block.local], MOST_CUTS):
                     turn += 1
                     if holders[turn % len(holders)] == rank and tile.numel():

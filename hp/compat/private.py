@@ -232,6 +232,10 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
+def has_hooks_after_accumulation(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     """Besides hp's own."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -256,6 +260,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_pre_hook(module: torch.nn.Module, hook: Any) -> bool:
     return hook in module._forward_pre_hooks.values()
+
+
+def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike `named_children`, with a child under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -81,6 +81,8 @@ def _distributed(value: Value) -> Iterator[str]:
 def _contents(value: Value) -> Iterator[str]:
     if state.tracer or isinstance(value.shards[0], private.FakeTensor):
         yield "no values: it is being traced"
+    elif value.layout.is_elsewhere:
+        yield f"no values here: they are on {printable(str(value.layout.home))}"
     elif value.shards[0].is_meta:
         yield "no values: it is on the meta device"
     elif value.memory.is_stale():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hp.graph.program import Exchange, Kernel, Var, changed, mapped
-from hp.layout import Layout
+from hp.layout import Home, Layout
 from hp.layout.moves import Hop
 from hp.ops.operand import Operand
 from hp.ops.schema import results
@@ -41,6 +41,10 @@ class Symbol:
     @property
     def layout(self) -> Layout | None:
         return self.operand.layout if self.operand else None
+
+    @property
+    def home(self) -> Home | None:
+        return self.operand.layout.home if self.operand else None
 
     @property
     def is_exposed(self) -> bool:
@@ -143,6 +147,11 @@ class Graph:
     @property
     def collectives(self) -> list[Collective]:
         return [node.collective for node in self.nodes if node.collective]
+
+    @property
+    def homes(self) -> set[Home]:
+        symbols = [*self.inputs, *(symbol for node in self.nodes for symbol in node.results)]
+        return {symbol.home for symbol in symbols if symbol.home}
 
     def dependencies(self) -> dict[Node, list[Node]]:
         """For each node, those that must run before it: for a symbol, for a write, or as both are pinned."""

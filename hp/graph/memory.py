@@ -41,7 +41,7 @@ def peak_bytes(program: Program, ranks: Sequence[Coords]) -> int:
     for rank in ranks:
         now = 0
         for storage, change in changes:
-            if storage.ranks.items() <= rank.items():
+            if storage.is_on(rank):
                 now += change * storage.nbytes
                 peak = max(peak, now)
     return peak

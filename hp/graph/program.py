@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hp.layout import Coords, Home
 from hp.layout.moves import Hop
 from hp.ops.schema import results
 from hp.runtime.backends.distributed import buffer_bytes
@@ -21,6 +22,10 @@ class Storage:
     external: bool = False  # the caller's memory
     ranks: dict[str, int] = dataclasses.field(default_factory=dict)  # the coordinates of those that hold it
     place: Any = None  # for a weight that lies beside others: the id of their block, and its first row there
+    home: Home | None = None
+
+    def is_on(self, rank: Coords) -> bool:
+        return self.ranks.items() <= rank.items() and (not self.home or rank[self.home.axis] in self.home.indices)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

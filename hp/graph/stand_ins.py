@@ -20,7 +20,7 @@ from hp.runtime import loans
 from hp.runtime.rng.generators import undrawn
 from hp.runtime.tensor import ShardedTensor, wrap
 from hp.runtime.tracing import Policy
-from hp.runtime.value import Memory, Value, View, count_write, shard_forms
+from hp.runtime.value import Memory, Value, View, count_write, is_ghost, shard_forms
 
 aten = torch.ops.aten
 
@@ -52,11 +52,11 @@ class StandIns:
             for x, _ in self.captured.values():
                 loans.give_back(x, self)
 
-    def fake(self, real: torch.Tensor) -> torch.Tensor:
+    def fake(self, real: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         """A stand-in for a plain tensor. Stand-ins share memory where the real ones do."""
         with private.no_modes(), private.below_autograd():
             storage, key = real.untyped_storage(), (private.storage_id(real), real.dtype)
-            size, device = storage.nbytes() // real.dtype.itemsize, self.policy.device_for(real.device)
+            size, device = storage.nbytes() // real.dtype.itemsize, self.policy.device_for(device or real.device)
             if key not in self._bases:
                 self._bases[key] = private.fake(self.fakes, (size,), (1,), real.dtype, as_reported(device)), storage
             base, offset = self._bases[key][0], int(real.storage_offset())
@@ -69,8 +69,9 @@ class StandIns:
         return fake
 
     def _value_for(self, real: Value) -> Value:
-        shards = tuple(map(self.fake, real.shards))
-        operand = Operand(real.layout, real.operand.stride, shards[0].device)
+        device = self.policy.device_for(real.operand.device)
+        shards = tuple(self.fake(shard, device if self.policy.sees_all_stages else None) for shard in real.shards)
+        operand = Operand(real.layout, real.operand.stride, device)
         if isinstance(real, View) or real.memory in self._memories:
             memory = self._memories.setdefault(real.memory, Memory(real.memory.operand, ()))
             return View(operand, shards, real.offset, memory)
@@ -96,6 +97,7 @@ class StandIns:
 
     def arrivals(self, layout: Layout, device: torch.device) -> tuple[torch.Tensor, ...]:
         """New shards, as a collective gives. Anything made from an operand would be taken for a constant if that is."""
+        device = torch.device("meta") if is_ghost(layout) else device
         return tuple(private.fake(self.fakes, *form, layout.dtype, device) for form in shard_forms(Operand(layout)))
 
     def owns(self, x: torch.Tensor) -> bool:

@@ -55,7 +55,8 @@ class Symbols:
         for coords, shard, var in zip(layout.mesh.slots(layout.axes), item.shards, symbol.shards):
             # The user may get hold of a shard, as by `hp.local_shards`, and run plain ops on it.
             _name(self.stand_ins.adopt(shard), self.find(shard) or symbol)
-            self._buffers.setdefault(var.storage, own)
+            if var.storage not in self._buffers:
+                self._buffers[var.storage], var.storage.home = own, layout.home
             if not var.storage.ranks and var.fills_storage:
                 var.storage.ranks = {axis: coords[axis] for axis in layout.axes}
         self._of_value[item] = symbol

@@ -297,8 +297,8 @@ class Tracer(private.QuickMode):
         self._has_begun = False
         return source or made[0]
 
-    def exchange(self, hop: Hop, shards: Shards, entry: Collective) -> Shards:
-        new, stand_ins = self.stand_ins.arrivals(hop.target, shards[0].device), self.stand_ins
+    def exchange(self, hop: Hop, shards: Shards, entry: Collective, device: torch.device) -> Shards:
+        new, stand_ins = self.stand_ins.arrivals(hop.target, device), self.stand_ins
         sent, arrived = list(map(stand_ins.var, shards)), list(map(stand_ins.declare, new))
         self._emit(Kernel(Exchange((hop,), entry), ([sent],), {}, [arrived]))
         return new

@@ -119,7 +119,7 @@ class CachedCalls(Jitted):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         eager, cache = functools.partial(self._fn, *args, **kwargs), _the_cache(args, kwargs)
         if isinstance(cache, Obstacle):
-            return self._setbacks.run(eager, cache)
+            return self._run_eagerly(eager, cache)
         if not cache.get_seq_length():  # a prompt's length is rarely seen again
             return eager()
         counts: list[tuple[Any, torch.Tensor]] = []

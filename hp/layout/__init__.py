@@ -3,6 +3,6 @@
 from hp.layout.dim import Coords, Dim, Factor
 from hp.layout.layout import Layout
 from hp.layout.mesh import Mesh
-from hp.layout.spec import Factored, Interleaved, P, Ragged
+from hp.layout.spec import Factored, Home, Interleaved, P, Ragged
 
-__all__ = ["Coords", "Dim", "Factor", "Factored", "Interleaved", "Layout", "Mesh", "P", "Ragged"]
+__all__ = ["Coords", "Dim", "Factor", "Factored", "Home", "Interleaved", "Layout", "Mesh", "P", "Ragged"]

@@ -13,7 +13,7 @@ from hp.errors import ShardingError
 from hp.layout.dim import Coords, Dim, Factor
 from hp.layout.frozen import Frozen
 from hp.layout.mesh import Mesh
-from hp.layout.spec import Factored, Interleaved, P, Ragged, axes_of
+from hp.layout.spec import Factored, Home, Interleaved, P, Ragged, axes_of
 
 VARYING = "varying"  # in place of a pending kind: inside shard_map, each rank has a value of its own
 _SHORT = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
@@ -38,6 +38,8 @@ class Layout(Frozen):
     # (axis, index): only the rank at that index has the data, as for `x[3]` on a split dim. Users see it as
     # replicated, since it is fetched when read.
     owners: tuple[tuple[str, int], ...]
+    # The ranks that have it. Along that axis they are replicas, so rules need not know of it.
+    home: Home | None
 
     def __new__(cls, mesh: Mesh, shape: Iterable[int | None], spec: P, dtype: torch.dtype = torch.float32) -> "Layout":
         if not isinstance(mesh, Mesh) or not isinstance(dtype, torch.dtype):
@@ -57,14 +59,17 @@ class Layout(Frozen):
         dtype: torch.dtype,
         pending: Any = (),
         owners: Any = (),
+        home: Home | None = None,
     ) -> "Layout":
         """From its parts. `pending` and `owners` are mappings from axes, or their items."""
 
         def by_axis(marks: Any) -> tuple[Any, ...]:
             return tuple(sorted(dict(marks).items(), key=lambda mark: mesh.axis_names.index(mark[0]))) if marks else ()
 
+        if home and len(home.indices) == mesh.count([home.axis]):
+            home = None
         return Layout._intern(
-            mesh=mesh, dims=tuple(dims), dtype=dtype, pending=by_axis(pending), owners=by_axis(owners)
+            mesh=mesh, dims=tuple(dims), dtype=dtype, pending=by_axis(pending), owners=by_axis(owners), home=home
         )
 
     @staticmethod
@@ -72,15 +77,31 @@ class Layout(Frozen):
         return _resolved(mesh, tuple(shape), _WHOLE, dtype)
 
     def replace(self, **parts: Any) -> "Layout":
-        """A copy with other `dims`, `dtype`, `pending` or `owners`."""
+        """A copy with other `dims`, `dtype`, `pending`, `owners` or `home`."""
         own: dict[str, Any] = {
             "mesh": self.mesh,
             "dims": self.dims,
             "dtype": self.dtype,
             "pending": self.pending,
             "owners": self.owners,
+            "home": self.home,
         }
         return Layout.of(**(own | parts))
+
+    def at(self, home: Home | None) -> "Layout":
+        return self if home == self.home else self.replace(home=home)
+
+    def lives_at(self, coords: Coords) -> bool:
+        return not self.home or coords[self.home.axis] in self.home.indices
+
+    @functools.cached_property
+    def is_elsewhere(self) -> bool:
+        """Whether it lives in other processes only."""
+        return self.mesh.backend == "distributed" and not self.lives_at(self.mesh.local_coords[0])
+
+    def clear_of(self, axis: str) -> "Layout":
+        """The same on all ranks along the axis, as it must be to get a home there."""
+        return self.reduced.without([axis]) if axis in self.axes else self
 
     def with_dim(self, index: int, dim: Dim) -> "Layout":
         dims = list(self.dims)
@@ -109,7 +130,7 @@ class Layout(Frozen):
     @functools.cached_property
     def spec(self) -> P:
         """The simplest spec that gives this layout."""
-        return P(*map(_entry, self.dims), partial=dict(self.automatic.pending))
+        return P(*map(_entry, self.dims), partial=dict(self.automatic.pending), on=self.home and self.home.on)
 
     @functools.cached_property
     def split_axes(self) -> tuple[str, ...]:
@@ -168,7 +189,7 @@ class Layout(Frozen):
         return self.shard_numel * self.dtype.itemsize
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout.of, (self.mesh, self.dims, self.dtype, self.pending, self.owners)
+        return Layout.of, (self.mesh, self.dims, self.dtype, self.pending, self.owners, self.home)
 
     def _repr_html_(self) -> str:
         from hp.display import show
@@ -178,8 +199,10 @@ class Layout(Frozen):
     def __repr__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
         name = next((short + name.removeprefix(long) for long, short in _SHORT if name.startswith(long)), name)
-        pending = ", ".join(f"{kind}@{axis}" for axis, kind in self.pending)
-        return f"{name}[{', '.join(map(str, self.dims))}]" + (f"{{{pending}}}" if pending else "")
+        marks = [f"{kind}@{axis}" for axis, kind in self.pending]
+        if self.home:
+            marks.append(f"on {self.home}")
+        return f"{name}[{', '.join(map(str, self.dims))}]" + (f"{{{', '.join(marks)}}}" if marks else "")
 
 
 _WHOLE = P()
@@ -195,7 +218,9 @@ def check_spec(mesh: Mesh, spec: Any) -> None:
             real = ", ".join(map(repr, mesh.axis_names))
             raise ShardingError(f"{spec} names the axis {axis!r}, but the mesh has only {real}. Use one of those.")
         if axes.count(axis) > 1:
-            raise ShardingError(f"{spec} uses the axis {axis!r} twice. Give each axis to one dim, or to `partial`.")
+            raise ShardingError(f"{spec} uses the axis {axis!r} twice. Give it to one dim, `partial` or `on`.")
+    if spec.home and spec.home.indices[-1] >= (count := mesh.count([spec.home.axis])):
+        raise ShardingError(f"{spec} names a rank that the axis lacks. Give indices from 0 to {count - 1}.")
 
 
 @functools.lru_cache(maxsize=2048)
@@ -205,7 +230,8 @@ def _resolved(mesh: Mesh, shape: tuple[Any, ...], spec: P, dtype: torch.dtype) -
             f"{spec} has {len(spec)} entries, but a tensor of shape {shape} has {len(shape)} dims. "
             "Give at most one entry a dim."
         )
-    return Layout.of(mesh, [_dim(mesh, size, spec[d]) for d, size in enumerate(shape)], dtype, spec.partial)
+    dims = [_dim(mesh, size, spec[d]) for d, size in enumerate(shape)]
+    return Layout.of(mesh, dims, dtype, spec.partial, home=spec.home)
 
 
 def _dim(mesh: Mesh, size: Any, entry: Any) -> Dim:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hp.layout import boxes
 from hp.layout.dim import Dim
 from hp.layout.layout import Layout
+from hp.layout.spec import covers
 
 
 class Hop(NamedTuple):
@@ -22,6 +23,16 @@ class Hop(NamedTuple):
     @property
     def local(self) -> bool:
         return self.kind in ("slice", "pend")
+
+    @property
+    def is_send(self) -> bool:
+        """Whether it takes the tensor to another home."""
+        return self.source.home != self.target.home and not self.local
+
+    @property
+    def meeting_axes(self) -> tuple[str, ...]:
+        """Those along which every rank takes part."""
+        return () if self.is_send else self.axes
 
     @property
     def reduction(self) -> str:
@@ -58,6 +69,8 @@ def route(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, .
 
     if source.is_manual or target.is_manual:
         return _within_manual_axes(source, target)
+    if source.home or target.home:
+        return _between_homes(source, target)
 
     def hop(kind: str, axes: tuple[str, ...], to: Layout) -> Layout:
         start = hops[-1].target if hops else source
@@ -96,6 +109,36 @@ def route(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, .
         now = hop("pend", (axis,), now.replace(pending=(*now.pending, (axis, kind))))
     hop("slice", (), target)
     return tuple(hops[:settled]), tuple(hops[settled:])
+
+
+def send_for(source: Layout, target: Layout) -> Hop:
+    """The send that a move needs, where some of the target's ranks are not the source's.
+
+    It comes when the tensor is smallest: after reductions, and before gathers. Each new index gets it from the nearest
+    one before it.
+    """
+    assert source.home
+    (axis, senders), count = source.home, source.mesh.count([source.home.axis])
+    scatters = set(dict(source.pending)) & set(target.split_axes) and axis not in target.axes
+    ready = target.reduced.at(source.home) if scatters else source.reduced
+    home = target.home if target.home and target.home.axis == axis else None
+    lacking = [index for index in (home.indices if home else range(count)) if index not in senders]
+    pairs = tuple((min(senders, key=lambda sender: (index - sender) % count), index) for index in lacking)
+    return Hop("permute" if home else "broadcast", (axis,), ready, ready.at(home), pairs)
+
+
+def _between_homes(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, ...]]:
+    if not covers(source.home, target.home):
+        send = send_for(source, target)
+        before, after = sum(route(source, send.source), ()), sum(route(send.target, target), ())
+        return (*before, send), after
+
+    def at_home(hop: Hop) -> Hop:
+        return hop._replace(source=hop.source.at(source.home), target=hop.target.at(source.home))
+
+    settling, rest = (tuple(map(at_home, hops)) for hops in route(source.at(None), target.at(None)))
+    end = target.at(source.home)
+    return settling, rest if end is target else (*rest, Hop("slice", (), end, target))
 
 
 def _within_manual_axes(source: Layout, target: Layout) -> tuple[tuple[Hop, ...], tuple[Hop, ...]]:

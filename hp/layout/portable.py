@@ -18,6 +18,7 @@ def describe(layout: Layout) -> dict[str, Any]:
         "shape": layout.shape,
         "dims": [[(f.size, f.axes, f.sizes if f.cuts else None) for f in dim] for dim in layout.dims],
         "pending": dict(layout.pending),
+        "on": layout.spec.on,
         "dtype": layout.dtype,
     }
 
@@ -35,6 +36,7 @@ def layout_from(saved: dict[str, Any]) -> Layout:
             Factored(*((size, Ragged(axes, sizes) if sizes else axes) for size, axes, sizes in factors))
             for factors in saved["dims"]
         ]
-        return Layout(Mesh(**saved["mesh"]), saved["shape"], P(*entries, partial=saved["pending"]), saved["dtype"])
+        spec = P(*entries, partial=saved["pending"], on=saved.get("on"))
+        return Layout(Mesh(**saved["mesh"]), saved["shape"], spec, saved["dtype"])
     except (KeyError, TypeError, ValueError) as error:
         raise ShardingError(f"a pickled layout is not valid ({error}). Use another copy of the file.") from None

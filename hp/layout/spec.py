@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp.errors import ShardingError
 from hp.layout.frozen import Frozen
@@ -102,8 +102,50 @@ def axes_of(entry: Any) -> tuple[str, ...]:
     return entry.axes if isinstance(entry, Ragged | Interleaved) else _axes(() if entry is None else entry)
 
 
+class Home(NamedTuple):
+    """The ranks on which a tensor lives: those with one of these indices along the axis. None stands for all ranks."""
+
+    axis: str
+    indices: tuple[int, ...]
+
+    @property
+    def on(self) -> dict[str, Any]:
+        """As a spec has it."""
+        return {self.axis: self.indices[0] if len(self.indices) == 1 else self.indices}
+
+    def __str__(self) -> str:
+        return f"{self.axis}={','.join(map(str, self.indices))}"
+
+
+def covers(outer: Home | None, inner: Home | None) -> bool:
+    if outer is None or inner is None:
+        return outer is None
+    return outer.axis == inner.axis and set(inner.indices) <= set(outer.indices)
+
+
+def common_home(homes: Iterable[Home | None]) -> Home | None:
+    """The ranks that are in all of them. It has no indices if there are none."""
+    found = set(filter(None, homes))
+    if len(found) <= 1:
+        return next(iter(found), None)
+    axes, shared = {home.axis for home in found}, set.intersection(*(set(home.indices) for home in found))
+    return Home(min(axes), tuple(sorted(shared)) if len(axes) == 1 else ())
+
+
+def _home(on: Any) -> Home | None:
+    if on is None or on == {}:
+        return None
+    if not isinstance(on, Mapping) or len(on) != 1:
+        raise ShardingError(f"`on` takes one axis with an index or a tuple of them, as in on={{'pp': 2}}, not {on!r}.")
+    ((axis, given),) = on.items()
+    indices = given if isinstance(given, list | tuple | range | set) and given else [given]
+    return Home(_axes([axis])[0], tuple(sorted({_count(index, 0, "an index in `on`") for index in indices})))
+
+
 class P(Frozen):
     """A spec: for each dim, the axes that split it. `partial` names the axes over which a reduction is pending.
+
+    With `on={"pp": 2}`, the tensor lives only on the ranks with that index, or with those of a tuple.
 
     >>> hp.P("dp", None) == hp.P("dp")
     True
@@ -113,8 +155,9 @@ class P(Frozen):
 
     dims: tuple[Any, ...]
     _pending: tuple[tuple[str, str], ...]
+    home: Home | None
 
-    def __new__(cls, *dims: Any, partial: Axes | Mapping[str, str] = ()) -> "P":
+    def __new__(cls, *dims: Any, partial: Axes | Mapping[str, str] = (), on: Mapping[str, Any] | None = None) -> "P":
         entries = [_entry(entry) for entry in dims]
         while entries and entries[-1] is None:
             entries.pop()
@@ -123,16 +166,20 @@ class P(Frozen):
         for axis, kind in pending:
             if kind not in KINDS:
                 raise ShardingError(f"the reduction pending over {axis!r} must be one of {KINDS}, not {kind!r}.")
-        return cls._intern(dims=tuple(entries), _pending=tuple(sorted(pending)))
+        return cls._intern(dims=tuple(entries), _pending=tuple(sorted(pending)), home=_home(on))
 
     @property
     def partial(self) -> dict[str, str]:
         return dict(self._pending)
 
     @property
+    def on(self) -> dict[str, Any]:
+        return self.home.on if self.home else {}
+
+    @property
     def axes(self) -> tuple[str, ...]:
         """Every axis named, repeats included."""
-        return tuple(axis for entry in self.dims for axis in axes_of(entry)) + tuple(axis for axis, _ in self._pending)
+        return (*(axis for entry in self.dims for axis in axes_of(entry)), *self.partial, *self.on)
 
     def __len__(self) -> int:
         return len(self.dims)
@@ -147,8 +194,9 @@ class P(Frozen):
         return None if isinstance(dim, int) and dim >= len(self.dims) else self.dims[dim]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(P, partial=self.partial), self.dims
+        return functools.partial(P, partial=self.partial, on=self.on), self.dims
 
     def __repr__(self) -> str:
         pending = tuple(self.partial) if set(self.partial.values()) == {"sum"} else self.partial
-        return f"P({', '.join([*map(repr, self.dims)] + [f'partial={pending!r}'] * bool(pending))})"
+        options = (f"{name}={value!r}" for name, value in (("partial", pending), ("on", self.on)) if value)
+        return f"P({', '.join([*map(repr, self.dims), *options])})"

@@ -82,7 +82,7 @@ def to_dtensor(x: ShardedTensor) -> Any:
             "to_dtensor takes a sharded tensor on a distributed mesh: a DTensor needs a process a rank. "
             "Run under torchrun."
         )
-    layout = x._value.layout.fetched
+    layout = x._value.layout.fetched.at(None)
     mesh = layout.mesh
     layout = layout.replace(dims=[Dim.chunked(mesh, dim.size, mesh.ordered(dim.axes)) for dim in layout.dims])
     layout = layout.reduced if len({kind for _, kind in layout.pending}) > 1 else layout

@@ -13,8 +13,8 @@ from hp.runtime.fsdp import gathers
 from hp.runtime.fsdp.gathers import Layer, Model, Pass
 from hp.runtime.tensor import layout_or_none
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # they are never called
-_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # they are never called
+LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def _size(x: torch.Tensor | None) -> int:
@@ -24,13 +24,13 @@ def _size(x: torch.Tensor | None) -> int:
 
 
 def _is_repeated(child: nn.Module, parent: nn.Module) -> bool:
-    if isinstance(child, _CONTAINERS) or all(next(inner.parameters(), None) is None for inner in child.children()):
+    if isinstance(child, CONTAINERS) or all(next(inner.parameters(), None) is None for inner in child.children()):
         return False
-    is_listed = isinstance(parent, _LISTS)
+    is_listed = isinstance(parent, LISTS)
     return is_listed or sum(type(other) is type(child) for other in parent.children()) > 1
 
 
-def _has_repeats(module: nn.Module) -> bool:
+def has_repeats(module: nn.Module) -> bool:
     return any(_is_repeated(child, parent) for parent in module.modules() for child in parent.children())
 
 
@@ -42,7 +42,7 @@ class _Finder:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.total, self.has_repeats = sum(map(_size, model.parameters())), _has_repeats(model)
+        self.total, self.has_repeats = sum(map(_size, model.parameters())), has_repeats(model)
         self.layers: list[Layer] = []
         self.sizes: list[int] = []
         self.called: dict[nn.Module, range] = {}  # the modules that need hooks, and the layers in each
@@ -54,12 +54,12 @@ class _Finder:
         self._add([module], is_repeated=is_listed and not self.has_repeats)  # as in a stack of Linears
         for child in module.children():
             is_large = 2 * sum(map(_size, child.parameters())) > self.total
-            if _is_repeated(child, module) and not (is_large and _has_repeats(child)):
+            if _is_repeated(child, module) and not (is_large and has_repeats(child)):
                 before = len(self.layers)
                 self._add(list(child.modules()), is_repeated=True)
                 self.called[child] = range(before, len(self.layers))
             else:
-                self._search(child, isinstance(module, _LISTS))
+                self._search(child, isinstance(module, LISTS))
         self.called[module] = range(first, len(self.layers))
 
     def _add(self, modules: list[nn.Module], is_repeated: bool) -> None:
@@ -121,7 +121,7 @@ def gather_by_layers(module: nn.Module, param_dtype: torch.dtype | None) -> int:
         return 0
     model, called = finder.model()
     for inner, layers in called.items():
-        if not isinstance(inner, _CONTAINERS):
+        if not isinstance(inner, CONTAINERS):
             hooks = _Hooks(model, layers, param_dtype)
             inner.register_forward_pre_hook(hooks.enter, prepend=True)
             inner.register_forward_hook(hooks.leave, always_call=True)

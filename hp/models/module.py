@@ -16,6 +16,7 @@ from hp.models.layers import gather_by_layers
 from hp.models.plans import named_tensors, specs_of
 from hp.models.precision import cast_during_calls, check_dtypes, give_casting_tables
 from hp.models.replace import aliases_among, replace_contents
+from hp.models.stages import mark_stages
 from hp.ops.operand import Operand
 from hp.runtime import adjacent
 from hp.runtime.agreement import agree, replicas
@@ -78,6 +79,7 @@ def distribute_module(
         vars(x)["_reduction"] = layer_size, reduce_dtype or param_dtype or vars(x).get("_reduction", (0, None))[1]
     if mesh.backend == "distributed" and mesh.size > 1 and not private.has_pre_hook(module, replicas.note_module):
         module.register_forward_pre_hook(replicas.note_module)
+    mark_stages(module)
     _meet_transformers(module, mesh)
     for name, index in hooked.items():
         if index < len(outputs):
@@ -154,7 +156,7 @@ def _lay_side_by_side(module: nn.Module, staying: set[int]) -> None:
             weight: Any = private.parameter_table(child).get("weight") if isinstance(child, nn.Linear) else None
             if weight is not None and weight.is_contiguous() and not weight.is_meta and id(weight) not in staying:
                 layout, is_tied = weight._value.layout, owners[weight._value.memory] > 1
-                if not is_tied and all(dim.even and dim.size for dim in layout.dims):
+                if not is_tied and not layout.home and all(dim.even and dim.size for dim in layout.dims):
                     groups[layout.dtype, layout.dims[1], layout.axes].append(weight)
         for weights in groups.values() if not isinstance(parent, nn.Sequential | nn.ModuleList) else ():
             if len(weights) > 1:
@@ -228,4 +230,4 @@ def _check_filled(module: nn.Module, args: Any) -> None:
 
 
 def _reshard_output(mesh: Mesh, spec: Any, name: str, module: nn.Module, args: Any, out: Any) -> Any:
-    return place(out, mesh, spec, f"the output of {name or 'the module'}", Request("hp.reshard"))
+    return place(out, mesh, spec, f"the output of {name or 'the module'}", Request("hp.reshard"), keeps_homes=True)

@@ -54,7 +54,7 @@ def specs_of(module: nn.Module, plan: Mapping[str, P]) -> dict[str, P]:
     return {name: specs[first[id(tensor)]] for name, tensor in tensors.items()}
 
 
-def _exactly(name: str) -> str:
+def exactly(name: str) -> str:
     return f"^{re.escape(name)}$"
 
 
@@ -93,9 +93,9 @@ def tp_plan(module: nn.Module, axis: str) -> dict[str, P]:
         names = name, owner, owner.removesuffix(".base_layer")
         style = next((s for n in names for pattern, s in styles.items() if _matches(n, pattern)), None)
         if style and (spec := _styled(module.get_submodule(owner), name, weight, axis, *_STYLES[style])):
-            plan[_exactly(name)] = spec
+            plan[exactly(name)] = spec
         elif name in experts:
-            plan[_exactly(name)] = experts[name]
+            plan[exactly(name)] = experts[name]
     _warn_of_whole_weights(module, plan)
     return plan
 
@@ -115,7 +115,7 @@ def _of_experts(module: nn.Module, axis: str) -> dict[str, P]:
 
 def _warn_of_whole_weights(module: nn.Module, plan: dict[str, P]) -> None:
     """Of those that are large, or larger than any that the plan splits."""
-    split = {id(x): x.numel() for name, x in module.named_parameters(remove_duplicate=False) if _exactly(name) in plan}
+    split = {id(x): x.numel() for name, x in module.named_parameters(remove_duplicate=False) if exactly(name) in plan}
     bound = min(_LARGE, max(split.values(), default=_LARGE))
     whole = {name: x.numel() for name, x in module.named_parameters() if id(x) not in split and x.numel() > bound}
     if whole:
@@ -153,9 +153,7 @@ def fsdp(module: nn.Module, axis: str, plan: Mapping[str, P] | None = None) -> d
     """
     specs = specs_of(module, plan or {})
     stacks = {id(p) for part in module.modules() if hugging_face.is_experts(part) for p in part.parameters(False)}
-    split = {
-        _exactly(name): _also(specs[name], p.shape, axis, id(p) in stacks) for name, p in module.named_parameters()
-    }
+    split = {exactly(name): _also(specs[name], p.shape, axis, id(p) in stacks) for name, p in module.named_parameters()}
     return split | {pattern: spec for pattern, spec in (plan or {}).items() if pattern not in split}
 
 
@@ -172,4 +170,4 @@ def _also(spec: P, shape: torch.Size, axis: str, is_stack_of_experts: bool) -> P
         entries[d] = Interleaved(both, entries[d].groups)
     elif isinstance(entries[d], str | tuple | None):
         entries[d] = both
-    return P(*entries, partial=spec.partial)
+    return P(*entries, partial=spec.partial, on=spec.on)

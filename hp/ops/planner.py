@@ -29,15 +29,18 @@ def rule_for(op: Op) -> table.Rule | None:
     return table.RULES.get(op) or table.RULES.get(functional) or table.lookup(op) or table.lookup(functional)
 
 
-def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = ()) -> Decision:
-    """`bound` has an Operand for each tensor. `forward` has the layouts of the forward op's operands, in backward."""
+def decide(op: Op, bound: Kwargs, forward: Sequence[Layout] = (), insists: bool = False) -> Decision:
+    """`bound` has an Operand for each tensor. `forward` has the layouts of the forward op's operands, in backward.
+
+    insists: ask the rule even if nothing is split.
+    """
     schema, rule = schema_of(op), rule_for(op)
     if private.is_composite(op) and op not in table.RULES:
         return Decision(table.by_function(functools.partial(private.run_composite, op)))
     layouts = _layouts(schema, bound)
     if schema.is_view:
         return _decide_view(schema, rule, bound, forward)
-    if not forward and not _needs_a_plan(schema, [layout for layout in layouts if layout]):
+    if not forward and not insists and not _needs_a_plan(schema, [layout for layout in layouts if layout]):
         return Decision(None)
     if rule is None and op.namespace != "aten":
         return Decision(None)  # the fallback needs no fake kernel, and a user's op may have none

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout
-from hp.layout.moves import route
+from hp.layout.moves import route, send_for
+from hp.layout.spec import covers
 from hp.ops.operand import Operand, dense_strides
 from hp.runtime.context import state
 from hp.runtime.fsdp import gathers
 from hp.runtime.hops import run_hop
 from hp.runtime.shards import Shards
-from hp.runtime.value import Link, Memory, Value, View, ViewOp, blank, plain_operand
+from hp.runtime.value import Link, Memory, Value, View, ViewOp, blank, is_ghost
 
 _LONGEST_CHAIN = 3  # of mirrors, each a copy of the next
 
@@ -27,13 +28,18 @@ def read(value: Value, target: Layout, afresh: bool = False) -> Shards:
 
     afresh: a weight is gathered for this caller alone, and not with its layer.
     """
+    return moved_to(value, target, afresh).shards
+
+
+def moved_to(value: Value, target: Layout, afresh: bool = False) -> Value:
+    """As `read`, but as a value."""
     refresh(value)
     if value.operand.layout is target:
-        return value.shards
+        return value
     moved = _moved(value, target, afresh)
     if state.tracer:
         state.tracer.takes(value, moved)
-    return moved.shards
+    return moved
 
 
 def _moved(value: Value, target: Layout, afresh: bool = True) -> Value:
@@ -44,6 +50,8 @@ def _moved(value: Value, target: Layout, afresh: bool = True) -> Value:
             f"{source} is one rank's value inside shard_map, and has no global one ({user_line()}). "
             "Return it through out_specs."
         )
+    if source.home and source.numel and not covers(source.home, target.home):
+        return _moved(_sent(value, target, remembers=bool(target.home) and not afresh), target)
     settling, rest = route(source, target)
     if settling and value.origin and settling[-1].target is source.reduced and not value.known():
         if (parent := value.origin[0]).layout.numel <= source.numel:
@@ -60,6 +68,27 @@ def _moved(value: Value, target: Layout, afresh: bool = True) -> Value:
         with_its_layer = moved.weight and not afresh and gathers.gathered(moved, hop.target)
         moved = with_its_layer or run_hop(hop, moved, source, target, order)
     return moved
+
+
+def _sent(value: Value, target: Layout, remembers: bool) -> Value:
+    """The value in the target's home. Ops there share one send of it, and of its views."""
+    send, writes = send_for(value.layout, target), value.memory.writes
+    seen, arrived = (value.sent or {}).get(send.target, (None, None))
+    if arrived and seen == writes:
+        if state.tracer:
+            state.tracer.uses(arrived)
+        return arrived
+    arrived, (parent, view_op) = None, value.origin or (value, None)
+    is_as_large = parent.layout.numel <= value.layout.numel and send.source is value.layout.reduced
+    if remembers and view_op and is_as_large and not parent.operand.overlaps:
+        arrived = view_op(_sent(parent, parent.layout.reduced.at(send.target.home), remembers))
+    if not arrived or arrived.layout is not send.target or arrived.memory.link:
+        arrived = run_hop(send, _moved(value, send.source), value.layout, target, value.operand.order)
+    if remembers:
+        value.sent = (value.sent or {}) | {send.target: (writes, arrived)}
+        if state.tracer:
+            state.tracer.keeps(arrived)
+    return arrived
 
 
 def copy(value: Value, target: Layout) -> Value:
@@ -149,14 +178,18 @@ def link_to(base: Value, asked: bool) -> Link:
 
 def strided_view(storage: Value, shape: Sequence[int], stride: Sequence[int], offset: int) -> Value:
     """`as_strided` of what `storage_of` gives."""
-    shard = storage.shards[0]
+    shard, layout = storage.shards[0], storage.layout
+    operand = Operand(
+        Layout.replicated(layout.mesh, shape, layout.dtype).at(layout.home), stride, storage.operand.device
+    )
+    if is_ghost(layout):
+        return View(operand, blank(operand, shard).shards, offset, storage.memory)
     shard = shard.as_strided(shape, stride, shard.storage_offset() - storage.offset + offset)
-    operand = plain_operand(storage.layout.mesh, tuple(shape), tuple(stride), shard.dtype, shard.device)
     return View(operand, (shard,), offset, storage.memory)
 
 
 def storage_of(value: Value) -> Value:
-    """The memory that plain torch would keep `value` in, whole on every rank, for `as_strided` to look at."""
+    """The memory that plain torch would keep `value` in, whole on each rank of its home, for `as_strided` to see."""
     memory = value.memory.original()
     if not memory.shards:
         raise ShardingError(
@@ -167,7 +200,7 @@ def storage_of(value: Value) -> Value:
     if not layout.axes:
         return owner
     buffer = owner.shards[0].new_empty(offset + operand.extent).as_strided(layout.shape, operand.stride, offset)
-    new = Value(Operand(layout.whole, operand.stride, operand.device), (buffer,), offset)
+    new = Value(Operand(layout.whole.at(layout.home), operand.stride, operand.device), (buffer,), offset)
     new.memory.link = Link(owner)
     return new
 

@@ -12,8 +12,8 @@ from hp.runtime.record import Collective
 def key_of(hop: Hop) -> Hashable:
     """Equal for hops that can share a bucket. A gather moves bytes, so its members' dtypes may differ."""
     if hop.kind == "all_gather":
-        return hop.kind, hop.source.mesh, hop.axes
-    return hop.kind, hop.source.mesh, hop.axes, hop.reduction, hop.source.dtype
+        return hop.kind, hop.source.mesh, hop.source.home, hop.axes
+    return hop.kind, hop.source.mesh, hop.source.home, hop.axes, hop.reduction, hop.source.dtype
 
 
 def size_of(hop: Hop) -> int:

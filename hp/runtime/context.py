@@ -64,6 +64,8 @@ class _State:
     manual: Any = _field("manual", None)  # the `Scope` of the `shard_map` whose body is running
     manual_mode: Any = _field("manual_mode", None)  # what handles that body's torch calls
     sync: bool = _field("sync", True)  # False under no_sync
+    pipelined: bool = _field("pipelined", False)  # a pipeline is tracing a microbatch, or running its stages
+    compiles: bool = _field("compiles", False)  # under `jit(compile=True)`, which has left a step to its pipeline
 
     def set(self, **changes: Any) -> Changed:
         return Changed(changes)

@@ -4,6 +4,7 @@ Each concern is a function that takes a `Run` and returns one. It returns the sa
 a later call pays only for what it needs.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from hp.compat import patches, private
 from hp.layout import Layout
-from hp.ops import planner, table
+from hp.ops import homes, table
 from hp.ops.factors import Plan, Steps
 from hp.ops.schema import Args, Kwargs, results
 from hp.runtime import gradients, pending
@@ -24,6 +25,7 @@ from hp.runtime.runners.call import Call, Run
 from hp.runtime.runners.planned import Planned
 from hp.runtime.runners.stepwise import Stepwise
 from hp.runtime.runners.whole import OnWhole
+from hp.runtime.stages import Placing
 from hp.runtime.value import Plain, Value
 
 in_shard_map: Any = None  # gives the runner for its values, which `hp/wiring.py` supplies
@@ -35,6 +37,15 @@ def first_run(
     """The result, and what runs later calls. Those go a quicker way, since this one checks the plan."""
     if any(operand.device.type not in ("cpu", "meta") for operand in call.operands):
         patches.run_backward_in_calling_thread()
+    if not any(layout.home for layout in call.layouts) or call.schema.reshapes_self:
+        return _first_run_here(call, forward, args, kwargs, operands)
+    placing = Placing(call, functools.partial(_first_run_here, call, forward))
+    return placing(args, kwargs, operands), placing
+
+
+def _first_run_here(
+    call: Call, forward: Sequence[Layout], args: Args, kwargs: Kwargs, operands: list[Value]
+) -> tuple[Any, Run]:
     runner, how = _choose(call, forward, args, kwargs)
 
     def complete(run: Run) -> Run:
@@ -65,7 +76,7 @@ def _choose(call: Call, forward: Sequence[Layout], args: Args, kwargs: Kwargs) -
     if call.op is torch.ops.aten.as_strided.default:
         return views.as_strided, None
     with private.no_modes():  # a rule may try things on tensors of its own
-        how, outs = planner.decide(call.op, call.bound, forward)
+        how, outs = homes.decide(call.op, call.bound, forward, call.home)
     if isinstance(how, Plan):
         return (views.Viewing if call.schema.is_view else Planned)(call, how, outs), how
     return (Stepwise(call, how, outs) if how else OnWhole(call)), how

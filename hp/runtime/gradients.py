@@ -33,6 +33,7 @@ class Forward(NamedTuple):
 _NOTHING = Forward()
 _MOST_NODES = 1 << 15  # a node that is forgotten costs memory, never correctness
 _OF_MAIN: collections.OrderedDict[int, Forward] = collections.OrderedDict()
+_STAGES_OF_MAIN: collections.OrderedDict[int, Any] = collections.OrderedDict()
 
 
 class _Notes(threading.local):
@@ -40,6 +41,7 @@ class _Notes(threading.local):
 
     def __init__(self) -> None:
         self.by_number = _OF_MAIN if this_thread.role == MAIN else collections.OrderedDict()
+        self.stages = _STAGES_OF_MAIN if this_thread.role == MAIN else collections.OrderedDict()
 
 
 _notes = _Notes()
@@ -50,6 +52,17 @@ def forward_of(node: Any) -> Forward:
     if isinstance(node, private.PythonNode):
         return _NOTHING
     return _notes.by_number.get(private.sequence_nr(node), _NOTHING)
+
+
+def note_stage(stage: Any) -> None:
+    """Where a forward op has run. `stage_of` gives it back for the op's node."""
+    _notes.stages.setdefault(private.next_sequence_nr() - 1, stage)
+    if len(_notes.stages) > 4 * _MOST_NODES:
+        _notes.stages.popitem(last=False)
+
+
+def stage_of(node: Any) -> Any:
+    return None if isinstance(node, private.PythonNode) else _notes.stages.get(private.sequence_nr(node))
 
 
 def leaving_hints(call: Call, how: Plan | Steps | None, run: Run) -> Run:

@@ -15,7 +15,7 @@ from hp.runtime.backends import backend_of
 from hp.runtime.context import state
 from hp.runtime.record import Collective, note, permit
 from hp.runtime.shards import Shards, local_hop
-from hp.runtime.value import Value, blank
+from hp.runtime.value import Value, blank, is_ghost
 
 
 class Move(NamedTuple):
@@ -30,7 +30,12 @@ def run_hop(hop: Hop, value: Value, source: Layout, target: Layout, order: tuple
         hop = hop._replace(filled=state.filled)
     if not hop.local:
         return start([Move(hop, value, order)], [permit(hop, source, target)])()[0]
-    run = lambda: Value(value.operand.moved(hop.target), local_hop(hop, value.shards))
+
+    def run() -> Value:
+        if is_ghost(hop.source) or is_ghost(hop.target):
+            return blank(value.operand.moved(hop.target), value.shards[0])
+        return Value(value.operand.moved(hop.target), local_hop(hop, value.shards))
+
     return state.tracer.move(hop, None, value, run) if state.tracer else run()
 
 
@@ -44,9 +49,9 @@ def start(moves: Sequence[Move], entries: Sequence[Any]) -> Callable[[], list[Va
         return lambda: traced
     hops, shards = zip(*map(_in_memory_order, moves))
     ends = [(value.operand.moved(hop.target), order) for hop, value, order in moves]
-    if shards[0][0].is_meta or isinstance(shards[0][0], private.FakeTensor):
+    if ends[0][0].device.type == "meta" or isinstance(shards[0][0], private.FakeTensor):
         return lambda: [blank(operand, shards[0][0]) for operand, _ in ends]
-    check = agree.before_collective(mesh := hops[0].source.mesh, hops[0].axes)
+    check = agree.before_collective(mesh := hops[0].source.mesh, hops[0].meeting_axes)
     agree.on_collective(hops, state.op)
     wait = backend_of(mesh).start(hops, shards)
 
@@ -61,7 +66,7 @@ def start(moves: Sequence[Move], entries: Sequence[Any]) -> Callable[[], list[Va
 
 def _traced(move: Move, entry: Collective) -> Value:
     assert state.tracer
-    arrived = state.tracer.exchange(*_in_memory_order(move), entry)
+    arrived = state.tracer.exchange(*_in_memory_order(move), entry, move.value.operand.device)
     return Value(move.value.operand.moved(move.hop.target), _in_own_order(arrived, move.order))
 
 

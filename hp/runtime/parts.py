@@ -198,5 +198,5 @@ def _placed(x: torch.Tensor, mesh: Mesh, spec: P, lengths: list[int]) -> torch.T
         own = x.to(x.device if x.is_meta else mesh.device, copy=True, memory_format=torch.contiguous_format)
         x = from_local([own], Layout(mesh, shape, P(*[None] * dim, cuts), x.dtype))
         if not isinstance(spec[dim], Ragged | Interleaved | Factored):  # it names no cuts, so the rows stay put
-            spec = P(*spec.dims[:dim], cuts, *spec.dims[dim + 1 :], partial=spec.partial)
+            spec = P(*spec.dims[:dim], cuts, *spec.dims[dim + 1 :], partial=spec.partial, on=spec.on)
     return move(x, layout_for(x, mesh, spec), Request(_NAME))

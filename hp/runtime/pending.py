@@ -14,8 +14,14 @@ from hp.runtime.value import Value, View
 
 
 def passing_on(call: Call, how: Plan | Steps | None, run: Run) -> Run:
-    """Where a pending reduction passes through an op, the result shares the operand's one collective."""
-    if not isinstance(how, Plan) or not any(out and out is not out.reduced for out in how.out_layouts):
+    """Where a pending reduction passes through an op, the result shares the operand's one collective.
+
+    A view shares its operand's sends to other homes likewise.
+    """
+    if not isinstance(how, Plan):
+        return run
+    shares_a_send = call.home and call.schema.is_view
+    if not shares_a_send and not any(out and out is not out.reduced for out in how.out_layouts):
         return run
     targets = call.targets(how)
     passed = [k for k, (old, new) in enumerate(zip(call.layouts, targets)) if old is new and old is not old.reduced]
@@ -35,7 +41,7 @@ def passing_on(call: Call, how: Plan | Steps | None, run: Run) -> Run:
                 result._value.remember(_on_reduced(call, args, kwargs, known))
         return result
 
-    if passed and call.schema.is_view:
+    if shares_a_send or (passed and call.schema.is_view):
         return viewing
     return computing if passed and targets == call.layouts and not call.draws else run
 

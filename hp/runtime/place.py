@@ -56,18 +56,23 @@ def check_arguments_agree(mesh: Mesh, args: Any, kwargs: Any) -> None:
         agree.on_tensors(mesh, plain_tensors(args, "args") + plain_tensors(kwargs, "kwargs"))
 
 
-def place(tree: Any, mesh: Mesh, specs: Any, path: str, request: Request) -> Any:
-    """Move each tensor that has a spec. One that occurs twice is moved once, so ties hold."""
+def place(tree: Any, mesh: Mesh, specs: Any, path: str, request: Request, keeps_homes: bool = False) -> Any:
+    """Move each tensor that has a spec. One that occurs twice is moved once, so ties hold.
+
+    keeps_homes: a spec without `on` leaves the tensor on its stage.
+    """
     done: dict[Any, torch.Tensor] = {}
 
     def one(x: Any, spec: Any) -> Any:
         if not isinstance(x, torch.Tensor) or spec is None:
             return x
-        key = id(x), layout_for(x, mesh, spec)
-        if key[1] is layout_or_none(x):
+        now, target = layout_or_none(x), layout_for(x, mesh, spec)
+        if keeps_homes and now and now.home and not target.home and now.home.axis not in target.axes:
+            target = target.at(now.home)
+        if target is now:
             return x
-        if key not in done:
-            done[key] = move(x, key[1], request)
+        if (key := (id(x), target)) not in done:
+            done[key] = move(x, target, request)
         return done[key]
 
     return trees.map_with_specs(one, tree, specs, path)
@@ -139,6 +144,8 @@ def layout_of(tree: Any) -> Any:
 def local_shards(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """A plain tensor for each rank that this process drives, in mesh order. They are outside autograd.
 
+    A rank on which the tensor doesn't live gets an empty one.
+
     >>> hp.local_shards(hp.distribute(torch.arange(3), hp.Mesh((2,), ("x",)), hp.P("x")))
     (tensor([0, 1]), tensor([2]))
     """
@@ -150,11 +157,15 @@ def local_shards(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     layout = x._value.layout.fetched
     with private.below_autograd(), on_behalf_of("hp.local_shards", asked=True):
         shards = aliasing.read(value_of(x), layout)
-        slots = [layout.mesh.slot(coords, layout.axes) for coords in layout.mesh.local_coords]
-        first = {slot: rank for rank, slot in reversed(list(enumerate(slots)))}
-        return tuple(
-            shards[slot].detach() if first[slot] == rank else shards[slot].clone() for rank, slot in enumerate(slots)
-        )
+        found, seen = [], set()
+        for coords in layout.mesh.local_coords:
+            shard = shards[slot := layout.mesh.slot(coords, layout.axes)]
+            if layout.lives_at(coords):
+                found.append(shard.clone() if slot in seen else shard.detach())
+                seen.add(slot)
+            else:
+                found.append(shard.new_empty(0, device=x._value.operand.device))
+        return tuple(found)
 
 
 def _check_block(block: Any, shape: tuple[int, ...], layout: Layout, what: str) -> None:
@@ -182,7 +193,7 @@ def from_local(shards: Sequence[torch.Tensor], layout: Layout) -> ShardedTensor:
             f"this process drives {len(ranks)} ranks of {mesh}, but got {len(shards)} shards. Give one for each."
         )
     for rank, (shard, coords) in enumerate(zip(shards, ranks)):
-        _check_block(shard, layout.local_shape(coords), layout, f"shards[{rank}]")
+        _check_block(shard, layout.local_shape(coords) if layout.lives_at(coords) else (0,), layout, f"shards[{rank}]")
     return _FromLocal.apply(layout, *shards)
 
 
@@ -190,9 +201,13 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layout: Layout, *shards: torch.Tensor) -> ShardedTensor:
         mesh, ctx.layout = layout.mesh, layout
+        if layout.is_elsewhere:
+            return wrap(blank(Operand(layout, None, shards[0].device if shards[0].is_meta else None), shards[0]))
         kept: dict[int, torch.Tensor] = {}
         memory = set()
         for rank, (shard, coords) in enumerate(zip(shards, mesh.local_coords)):
+            if not layout.lives_at(coords):
+                continue
             slot = mesh.slot(coords, layout.axes)
             real = not shard.is_meta and not state.tracer
             if slot not in kept:
@@ -223,7 +238,7 @@ def from_callback(layout: Layout, fn: Callable[[tuple[slice, ...]], Any]) -> Sha
     mesh, split = layout.mesh, layout.reduced
     value = blank(Operand(split), torch.empty(0, device=mesh.device))
     for coords, shard in zip(mesh.slots(split.axes), value.shards):
-        for block in boxes.blocks(split, coords):
+        for block in () if split.is_elsewhere else boxes.blocks(split, coords):
             data = fn(block.index)
             data = data if isinstance(data, torch.Tensor) else torch.tensor(data)
             _check_block(data, block.shape, layout, f"the block for {block.index}")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from hp.errors import FallbackWarning, ShardingError, user_line
-from hp.layout import Layout
+from hp.layout import Home, Layout
 from hp.layout.moves import Hop
 from hp.runtime.context import state
 
@@ -23,6 +23,7 @@ class Collective:
     op: str  # the outermost ATen op, or the hp function that asked
     where: str  # the user's line
     why: str = dataclasses.field(default="", compare=False, repr=False)
+    home: Home | None = dataclasses.field(default=None, compare=False, repr=False)  # of the ranks that receive
 
 
 @dataclasses.dataclass
@@ -53,6 +54,8 @@ def _short_line() -> str:
 def _why(hop: Hop, source: Layout, target: Layout) -> str:
     if hop.kind in ("all_reduce", "reduce_scatter"):
         return f"needs its pending {hop.reduction} reduced"
+    if hop.is_send:
+        return f"needs it on {hop.target.home or 'every rank'}"
     if hop.kind == "broadcast":
         return "reads what only one rank holds"
     changed = [d for d, (a, b) in enumerate(zip(source.dims, target.dims)) if set(a.axes) & set(hop.axes) and a != b]
@@ -79,7 +82,7 @@ def permit(hop: Hop, source: Layout, target: Layout) -> Collective | None:
         if state.asked
         else f"{_op_name()} {_why(hop, source, target)}: {source} -> {target}"
     )
-    return Collective(hop.kind, hop.axes, hop.nbytes, str(state.op), user_line(), why)
+    return Collective(hop.kind, hop.axes, hop.nbytes, str(state.op), user_line(), why, hop.target.home)
 
 
 def note(entry: Collective) -> None:

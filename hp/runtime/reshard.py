@@ -17,7 +17,7 @@ from hp.runtime.context import requested, state
 from hp.runtime.hops import run_hop
 from hp.runtime.runners.views import view_again
 from hp.runtime.tensor import ShardedTensor, layout_or_none, value_of, wrap
-from hp.runtime.value import Plain, Value
+from hp.runtime.value import Plain, Value, is_ghost
 
 
 @dataclasses.dataclass(frozen=True)  # torch.func would take a NamedTuple apart
@@ -102,14 +102,15 @@ def _placed(plain: Value, target: Layout, src: int | None) -> Value:
         )
     if src is not None and mesh.size > 1:
         owner = mesh.coords(mesh.axis_names)[mesh.ranks.index(src)]
-        hop = Hop("broadcast", mesh.axis_names, plain.layout.replace(owners=owner), target.reduced)
+        hop = Hop("broadcast", mesh.axis_names, plain.layout.replace(owners=owner), target.reduced.at(None))
         sent = tensor.new_empty(tensor.shape, device=mesh.device) if tensor.is_meta else tensor.to(mesh.device)
         held = Value(Operand(hop.source, plain.operand.stride, mesh.device), (sent,) * len(mesh.local_coords))
         plain = run_hop(hop, held, hop.source, target, plain.operand.order)
     new = aliasing.copy(plain, target)
-    if new.shards[0].is_meta or new.operand.device == mesh.device:
+    if new.operand.device.type == "meta" or new.operand.device == mesh.device:
         return new
-    return Value(Operand(target, new.operand.stride, mesh.device), tuple(shard.to(mesh.device) for shard in new.shards))
+    shards = new.shards if is_ghost(target) else tuple(shard.to(mesh.device) for shard in new.shards)
+    return Value(Operand(target, new.operand.stride, mesh.device), shards)
 
 
 class _Move(torch.autograd.Function):

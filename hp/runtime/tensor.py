@@ -152,7 +152,7 @@ class ShardedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         layout = self._value.layout
-        if layout.mesh.backend == "distributed" and layout.axes:
+        if layout.mesh.backend == "distributed" and (layout.axes or layout.home):
             raise ShardingError(
                 f"pickling {layout} would keep only this rank's shard. Use hp.save, or hp.gather it first."
             )
@@ -204,7 +204,7 @@ def _unpickled(
 
 
 def _is_at_hand(value: Value) -> bool:
-    return not value.layout.axes and not value.memory.is_stale() and not state.tracer
+    return not (value.layout.axes or value.layout.home) and not value.memory.is_stale() and not state.tracer
 
 
 _make, _STRIDED = private.make_wrapper, torch.strided

@@ -20,6 +20,7 @@ class Policy:
     name: str  # of the transform
     compiles = False  # whether the program goes to Inductor, and on a GPU into a CUDA graph
     shows_eager_run = False  # whether the trace must have the collectives of an eager run, since no pass will follow
+    sees_all_stages = False  # whether it must have the kernels of other processes' stages too
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         """The values of `x`, which Python wants to read."""
@@ -52,6 +53,9 @@ class Policy:
     def call_jitted(self, run: Callable[[], Any]) -> Any:
         return run()
 
+    def meets_a_pipeline(self) -> None:
+        """One with stages is about to be traced as a plain loop."""
+
     def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
         """Entered for each of the user's ops."""
         return contextlib.nullcontext()
@@ -72,7 +76,7 @@ class Tracing(Protocol):
     def move(self, hop: Hop, entry: Collective | None, value: Value, run: Callable[[], Value]) -> Value: ...
     def pack(self, count: int) -> None: ...
     def captures(self, x: Any) -> None: ...
-    def exchange(self, hop: Hop, shards: Shards, entry: Collective) -> Shards: ...
+    def exchange(self, hop: Hop, shards: Shards, entry: Collective, device: torch.device) -> Shards: ...
     def takes(self, operand: Value, moved: Value) -> None: ...
     def keeps(self, value: Value) -> None: ...
     def uses(self, value: Value) -> None: ...

@@ -54,6 +54,8 @@ class Memory:
     link: Link | None = None  # if it is a mirror
     _variation = Variation()
     mark: Any = None  # if its rows are routed to experts; see `routed.py`
+    stage: int | None = None  # the number of the stage that made it, if it has a home; see `stages.py`
+    is_weight = False  # it has a home, and is a parameter's or is made of parameters alone
 
     def __init__(self, operand: Operand, shards: Shards, offset: int = 0) -> None:
         self.operand, self.shards, self.offset = operand, shards, offset
@@ -85,11 +87,15 @@ class Memory:
 
 
 class Value:
-    """A tensor's shards, one for each of `mesh.slots(layout.axes)`. `offset` is plain torch's `storage_offset()`."""
+    """A tensor's shards, one for each of `mesh.slots(layout.axes)`. `offset` is plain torch's `storage_offset()`.
+
+    In a process outside its home, the shard is a *ghost*: a meta tensor of the right shape.
+    """
 
     _reduced: "tuple[int, Value] | None" = None  # with the memory's count of writes at that time
-    origin: "tuple[Value, ViewOp] | None" = None  # for a pending view: its parent, whose reduction serves it too
+    origin: "tuple[Value, ViewOp] | None" = None  # for a view: its parent, whose reduction or send serves it too
     weight: Any = None  # if it is made of a module's parameter; see `fsdp/gathers.py`
+    sent: "dict[Layout, tuple[int, Value]] | None" = None  # its copies in other homes, each with the count of writes
 
     def __init__(self, operand: Operand, shards: Shards, offset: int = 0, memory: Memory | None = None) -> None:
         self.operand, self.shards, self.offset = operand, shards, offset
@@ -159,10 +165,18 @@ def plain_operand(
     return Operand(Layout.replicated(mesh, shape, dtype), stride, device)
 
 
+def is_ghost(layout: Layout) -> bool:
+    return layout.is_elsewhere and not (state.tracer and state.tracer.policy.sees_all_stages)
+
+
 def blank(operand: Operand, like: torch.Tensor) -> Value:
     """A value with nothing in it yet."""
-    dtype = operand.layout.dtype
-    return Value(operand, tuple([like.new_empty_strided(*form, dtype=dtype) for form in shard_forms(operand)]))
+    options: Any = {"dtype": operand.layout.dtype}
+    if is_ghost(operand.layout):
+        options["device"] = "meta"
+    elif like.is_meta:
+        options["device"] = operand.device
+    return Value(operand, tuple([like.new_empty_strided(*form, **options) for form in shard_forms(operand)]))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hp import trees
 from hp.compat import patches, private
 from hp.graph import lowering, memory, passes
-from hp.graph.graph import Graph, Kind, Node
+from hp.graph.graph import Graph, Kind, Move, Node
 from hp.graph.program import Kernel, Program, free
 from hp.graph.stand_ins import StandIns
-from hp.layout import Layout, Mesh
+from hp.layout import Coords, Layout, Mesh
 from hp.runtime.record import Collective
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap
 from hp.transforms.dry_steps import DrySteps
 from hp.transforms.guessing import Guessing
 from hp.transforms.jit.outputs import refreshed
+from hp.transforms.pipeline.schedules import Span
 
 _MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
 
@@ -35,6 +36,16 @@ class Op:
     collectives: list[Collective]
 
 
+class Timeline(NamedTuple):
+    """A pipeline's schedule."""
+
+    schedule: str
+    axis: str
+    ranks: int
+    stages: int
+    spans: list[Span]  # in units of one stage's forward
+
+
 @dataclasses.dataclass(repr=False)
 class Explanation:
     collectives: list[Collective]
@@ -42,6 +53,7 @@ class Explanation:
     ops: list[Op]
     peak_bytes: int  # on the busiest rank, inputs included
     guessed: bool  # Python read numbers from tensors, and got made-up ones
+    timelines: list[Timeline] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         from hp.display import report
@@ -64,10 +76,13 @@ class Explaining(Guessing):
         self.is_in_jit = self._has_stored_gradients = False
         self._start: int | None = None  # of the stretch under way
         self._replayed_nodes: list[range] = []  # the numbers of autograd's nodes that jitted calls have made
+        self.timelines: list[Timeline] = []
+        self._is_aside = False
+        self._aside: set[Node] = set()  # traced for a pipeline, which tells what runs in their place
 
     @property
     def shows_eager_run(self) -> bool:  # type: ignore[override]
-        return self._start is None
+        return self._start is None and not self._is_aside
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         before, number = self.guessed, super().guess(x)
@@ -76,7 +91,7 @@ class Explaining(Guessing):
         return number
 
     def call_jitted(self, run: Callable[[], Any]) -> Any:
-        if self.is_in_jit or self.tracer.open or private.in_functorch():
+        if self.is_in_jit or self._is_aside or self.tracer.open or private.in_functorch():
             return run()
         self.end_stretch()
         self.is_in_jit, self._start, first = True, len(self.tracer.nodes), private.next_sequence_nr()
@@ -91,6 +106,8 @@ class Explaining(Guessing):
 
     def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
         """An op is about to run. A jitted step's optimizer is not replayed, and a jitted call's backward is."""
+        if self._is_aside:
+            return contextlib.nullcontext()
         number = private.sequence_nr(node) if (node := private.current_node()) else -1
         self._has_stored_gradients |= self.is_in_jit and number >= private.FIRST and not private.in_functorch()
         if self.is_in_jit:
@@ -104,6 +121,24 @@ class Explaining(Guessing):
         elif not self.tracer.open and self._start is None:
             self._start = len(self.tracer.nodes)
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """What is traced in the block is listed among the ops, but doesn't run as it is."""
+        self.end_stretch()
+        start, self._is_aside = len(self.tracer.nodes), True
+        try:
+            yield
+        finally:
+            self._is_aside = False
+            self._aside.update(self.tracer.nodes[start:])
+
+    def insert(self, collectives: list[Collective], kernels: list[Kernel]) -> None:
+        """These run next."""
+        self.end_stretch()
+        moves = {id(entry): Node(Kind.MOVE, Move((), entry), number=-1) for entry in collectives}
+        self.tracer.nodes += [moves[id(entry)] for entry in collectives]
+        self.tracer.nodes.append(Node(Kind.REQUEST, "hp.pipeline", sharded=False, kernels=kernels))
 
     def end_stretch(self, made: list[torch.Tensor] | None = None) -> None:
         """`made` has the results, if a call ends with it."""
@@ -125,8 +160,9 @@ class Explaining(Guessing):
         nodes, kernels = list[Node](), list[Kernel]()
         for start, graph in [*self.jitted.items(), (len(traced), Graph((), (), ()))]:
             optimised, position, eager = passes.optimise(graph), start + len(graph.nodes), traced[position:start]
-            nodes += [*eager, *optimised.nodes]
-            kernels += [*(kernel for node in eager for kernel in node.kernels), *_replayed(optimised, _frees(graph))]
+            nodes += [*(node for node in eager if node not in self._aside), *optimised.nodes]
+            kernels += [k for node in eager for k in node.kernels if node not in self._aside or k.target is free]
+            kernels += _replayed(optimised, _frees(graph))
         return nodes, Program(self.tracer.stand_ins.external, kernels, [])
 
 
@@ -158,10 +194,20 @@ def _explanation(policy: Explaining) -> Explanation:
         for n in policy.tracer.nodes
         if n.sharded and (n.kind is Kind.OP or (n.kind is Kind.REQUEST and n.results))
     ]
-    meshes = (layout.mesh for op in ops for layout in op.in_layouts + op.out_layouts)
-    ranks = next((mesh.local_coords[:_MOST_RANKS] for mesh in meshes), ({},))
-    collectives = [node.collective for node in nodes if node.collective]
-    return Explanation(collectives, policy.tracer.log.fallbacks, ops, memory.peak_bytes(program, ranks), policy.guessed)
+    layouts = [layout for op in ops for layout in op.in_layouts + op.out_layouts]
+    collectives, peak = (
+        [node.collective for node in nodes if node.collective],
+        memory.peak_bytes(program, _ranks(layouts)),
+    )
+    return Explanation(collectives, policy.tracer.log.fallbacks, ops, peak, policy.guessed, policy.timelines)
+
+
+def _ranks(layouts: list[Layout]) -> list[Coords]:
+    """Those whose memory is added up: the ones that this process drives, and their like on every other stage."""
+    ranks = list(layouts[0].mesh.local_coords[:_MOST_RANKS]) if layouts else [{}]
+    for mesh, axis in {(layout.mesh, layout.home.axis) for layout in layouts if layout.home}:
+        ranks = [rank | coords for rank in ranks for coords in mesh.coords([axis])]
+    return list({tuple(rank.items()): rank for rank in ranks}.values())
 
 
 @contextlib.contextmanager

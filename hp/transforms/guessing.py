@@ -23,6 +23,7 @@ from hp.transforms.meta_device import OnMeshDevice
 
 class Guessing(Policy):
     name = "hp.infer"
+    sees_all_stages = True
 
     def __init__(self, number: int) -> None:
         self.number, self.guessed = number, False

@@ -145,12 +145,12 @@ def _tell_autograd(old: torch.Tensor, new: torch.Tensor) -> None:
 
 
 def _settled(out: Any, given: Any) -> Any:
-    """Results that one rank alone may read: fetched, and reduced if they are 0-d. They alias what they did before."""
+    """Results that one rank alone may read: fetched, and on every rank if 0-d. They alias what they did before."""
     distinct = {id(x): x for x in trees.tensors(out)}
     moved = {}
     for key, x in distinct.items():
         layout = layout_or_none(x)
-        if layout and layout is not (target := layout.fetched if layout.dims else layout.reduced):
+        if layout and layout is not (target := layout.fetched if layout.dims else layout.reduced.at(None)):
             others = [other for other in distinct.values() if other is not x] + trees.tensors(given)
             value, *theirs = (getattr(unwrap(y)[0], "_value", None) for y in (x, *others))
             aliased = isinstance(value, View) or any(other and other.memory is value.memory for other in theirs)  # type: ignore[union-attr]

@@ -14,6 +14,11 @@ def _compiled(program: Program) -> Callable[..., Any]:
     return codegen.build(for_replay(program))
 
 
+def build_without_graphs(program: Program, compile: bool) -> Callable[..., Any]:
+    """As `build`, for a program of which several runs are under way at once, so that they can't share memory."""
+    return _compiled(program) if compile and program.kernels else codegen.build(for_replay(program), empties=True)
+
+
 def uses_cuda(program: Program) -> bool:
     return any(var.device.type == "cuda" for kernel in program.kernels for var in kernel.reads + kernel.outs)
 

@@ -22,7 +22,7 @@ def reuse_moves(graph: Graph) -> Graph:
         writes.update(node.writes)
         if _is_gather(node) and not node.reads[0].is_exposed:
             versions = tuple((buffer, writes[buffer]) for buffer in node.reads[0].buffers)
-            position, before = recent.get(key := (versions, _elements(node), node.phase), (None, 0))
+            position, before = recent.get(key := (versions, elements_of(node), node.phase), (None, 0))
             in_its_layer = node in weights and gathered - before <= node.layer_size
             if position is not None and (in_its_layer or node.number - nodes[position].number < _NEAR):
                 first = nodes[position] = _keeping_a_copy(nodes[position])
@@ -39,7 +39,7 @@ def _is_gather(node: Node) -> bool:
     return node.collective is not None and node.collective.kind in ("all_gather", "all_to_all")
 
 
-def _elements(move: Node) -> Any:
+def elements_of(move: Node) -> Any:
     """Equal for two moves that send the same elements of one memory alike. Dims travel in their order in memory."""
     symbol: Any = move.reads[0]
     layout, order = symbol.layout, symbol.operand.order

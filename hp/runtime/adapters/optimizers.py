@@ -46,9 +46,13 @@ def _target(x: Any, param: Layout) -> Layout | None:
         return None
     # Adafactor's statistics have size 1 where they were averaged.
     dims = [dim if dim.size == size else Dim.whole(size) for dim, size in zip(param.dims, x.shape)]
-    if now and now.mesh is param.mesh and all(set(a.axes) <= set(b.axes) for a, b in zip(dims, now.dims)):
+    if (
+        now
+        and (now.mesh, now.home) == (param.mesh, param.home)
+        and all(set(a.axes) <= set(b.axes) for a, b in zip(dims, now.dims))
+    ):
         return None  # the user may have split it further, as ZeRO-1 does
-    return Layout.of(param.mesh, dims, x.dtype)
+    return Layout.of(param.mesh, dims, x.dtype, home=param.home)
 
 
 def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -144,6 +144,6 @@ def all_are_here(mesh: Mesh, doing: str) -> None:
 
 def on_collective(hops: Sequence[Hop], op: Any) -> None:
     """With HP_CHECK=1, compare what each rank is about to start."""
-    if _applies(mesh := hops[0].source.mesh) and always():
+    if _applies(mesh := hops[0].source.mesh) and always() and not state.pipelined:
         told = "; ".join(f"the {h.kind} over {h.axes} from {h.source} to {h.target}, for {op}" for h in hops)
         _compare(mesh, {"the next collective": told}, "Every rank must run the same sharded ops in the same order.")

@@ -27,7 +27,7 @@ def note_module(module: torch.nn.Module, args: Any = ()) -> None:
         return
     tensors = private.own_tensors(module)
     held = [x._value for x in tensors if isinstance(x, ShardedTensor) and not x.is_meta]
-    split, whole = ([v for v in held if bool(v.layout.axes) is wanted] for wanted in (True, False))
+    split, whole = ([v for v in held if bool(v.layout.axes or v.layout.home) is wanted] for wanted in (True, False))
     writes = lambda values: sum(value.memory.writes for value in values)
     training = sum(inner.training for inner in module.modules())
     with private.no_modes(), private.below_autograd():

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from hp.compat import private
 from hp.errors import ShardingError, user_line
-from hp.layout import Coords, Mesh, boxes
+from hp.layout import Coords, Layout, Mesh, boxes
 from hp.layout.moves import Hop
 from hp.runtime.backends import job, mailbox, parcels
 from hp.runtime.backends.base import Backend, Wait, arrivals, transfers
@@ -135,6 +135,8 @@ def _is_even_sum(hop: Hop) -> bool:
 def buffer_bytes(hops: Sequence[Hop]) -> int:
     """About how much a rank needs during a collective, besides its source and target shards."""
     hop, sources, targets = hops[0], sum(h.source.shard_bytes for h in hops), sum(h.target.shard_bytes for h in hops)
+    if hop.is_send:
+        return 0
     if hop.kind == "all_reduce":
         return targets if len(hops) > 1 else 0
     if hop.source.mesh.device.type != "cpu":
@@ -194,8 +196,8 @@ class Distributed(Backend):
             whose = "its first collective" if role == MAIN else f"the first collective of its thread {role!r}"
             raise self.gave_up(f"{whose} over {tuple(axes)}", "", error) from None
 
-    def wait(self, work: Any, what: Any, on_host: bool = True, label: str = "") -> None:
-        if on_host and self.polls:  # being woken takes longer than a small collective does
+    def wait(self, work: Any, what: Any, on_host: bool = True, label: str = "", polls: bool = True) -> None:
+        if on_host and polls and self.polls:  # being woken takes longer than a small collective does
             until = time.perf_counter() + _POLL
             while not work.is_completed() and time.perf_counter() < until:
                 os.sched_yield()
@@ -218,6 +220,14 @@ class Distributed(Backend):
         self, hops: Sequence[Hop], shards: Sequence[Shards], spare: bool = False, label: str = "", borrows: bool = True
     ) -> Wait:
         hops, hop, mine = tuple(hops), hops[0], [shard for (shard,) in shards]
+        if hop.is_send:
+            return self._change_homes(hop, mine[0], label)
+        if any(member.source.is_elsewhere for member in hops):
+            self.group(hop.axes, self.mesh.device)  # which all ranks must make together
+            own = [k for k, member in enumerate(hops) if not member.source.is_elsewhere]
+            finish_own = self.start([hops[k] for k in own], [shards[k] for k in own], spare, label) if own else list
+            ghosts = [(self._blank(member.target),) for member in hops]
+            return lambda: list((dict(enumerate(ghosts)) | dict(zip(own, finish_own()))).values())
         # gloo's own gather and reduce_scatter copy so much that an exchange takes under half their time.
         is_native = self.library(mine[0].device) != "gloo" and mine[0].is_cuda
         borrows &= len(hops) == 1 or hop.kind == "all_gather"
@@ -244,6 +254,54 @@ class Distributed(Backend):
             _in_flight.pop(id(works), None)
             self.wait(works.pop(), hop, on_host, label)  # with it goes the buffer that was sent
             return [(shard,) for shard in finish()]
+
+        return wait
+
+    def _blank(self, layout: Layout) -> torch.Tensor:
+        device = "meta" if layout.is_elsewhere else self.mesh.device
+        return torch.empty(layout.local_shape(self.coords), dtype=layout.dtype, device=device)
+
+    def _change_homes(self, hop: Hop, shard: torch.Tensor, label: str) -> Wait:
+        (axis,), new, ends = hop.axes, self._blank(hop.target), []
+        self.group(hop.axes, self.mesh.device)
+        if not shard.is_meta and not new.is_meta:
+            new.copy_(shard)
+        for sender, receiver in hop.pairs:
+            if sender == self.coords[axis]:
+                ends.append(self.send(shard.clone(memory_format=torch.contiguous_format), axis, receiver, label))
+            elif receiver == self.coords[axis]:
+                ends.append(self.receive(new, axis, sender, label))
+
+        def wait() -> list[Shards]:
+            for end in ends:
+                end()
+            return [(new,)]
+
+        return wait
+
+    def send(self, shard: torch.Tensor, axis: str, index: int, label: str) -> Callable[[], None]:
+        """Start sending a contiguous tensor to the rank with that index. The result waits for it."""
+        return self._pass(shard, axis, index, label, sends=True)
+
+    def receive(self, shard: torch.Tensor, axis: str, index: int, label: str) -> Callable[[], None]:
+        """The other end. Two ranks must start their sends and receives in one order."""
+        return self._pass(shard, axis, index, label, sends=False)
+
+    def _pass(self, shard: torch.Tensor, axis: str, index: int, label: str, sends: bool) -> Callable[[], None]:
+        if not shard.numel():
+            return lambda: None
+        group, what = self.group((axis,), shard.device), f"a send {'to' if sends else 'from'} {axis}={index}"
+        peer = self.peers((axis,)).index(self.mesh.rank_at(self.coords | {axis: index}))
+        wire = shard.cpu() if self.library(shard.device) == "gloo" else shard  # gloo sends from the host only
+        try:
+            work = (group.send if sends else group.recv)([as_bytes(wire)], peer, 0)
+        except RuntimeError as error:
+            raise self.gave_up(what, label, error) from None
+
+        def wait() -> None:
+            self.wait(work, what, wire.is_cpu, label, polls=False)  # gloo tells only a caller who waits that it is done
+            if wire is not shard and not sends:
+                shard.copy_(wire)
 
         return wait
 

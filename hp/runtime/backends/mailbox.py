@@ -1,7 +1,7 @@
 """Small collectives between the CPU ranks of one host, through shared memory.
 
 gloo hands a collective to a worker thread and then to a socket, which takes far longer than copying a megabyte.
-Here each rank writes what it sends to its own slot and raises its count, and reads the others' once their counts are up.
+Here each rank writes what it sends to its own slot, raises its count, and reads the others' once their counts are up.
 A rank has two slots, which it uses in turn, and starts a round only when it has read the last. So nobody can still be
 reading the slot that it overwrites.
 """

@@ -18,6 +18,8 @@ class Simulated(Backend):
         return lambda: new
 
     def _run(self, hop: Hop, shards: Shards) -> Shards:
+        if hop.is_send:  # replicas are stored once
+            return tuple(shard.clone(memory_format=torch.contiguous_format) for shard in shards)
         if hop.kind == "reduce_scatter":  # the same sums as a piece for each pair of ranks would give, in a step a rank
             reduced = hop.source.replace(pending=hop.target.pending)
             totals = self._run(Hop("all_reduce", hop.axes, hop.source, reduced), shards)

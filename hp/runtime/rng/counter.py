@@ -177,6 +177,8 @@ def draw(planned: Any, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list
         key = torch.randint(1 << 62, (), device="cpu")
     else:
         key = torch.randint(1 << 62, (), generator=generator, device=generator.device)
+    if planned.runs_elsewhere:
+        return [planned.ghosts(shards[0][0])]
     key = key.to(shards[0][0].device, non_blocking=key.is_cpu)  # once, so that all the rest is the device's work
     return [_on_lane(planned, lane, key, bound, lane.shards(shards)) for lane in planned.lanes]
 

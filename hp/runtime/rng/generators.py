@@ -52,14 +52,18 @@ def draw(planned: Any, args: Args, kwargs: Kwargs, shards: list[Shards]) -> list
     schema = planned.call.schema
     bound = schema.bind(args, kwargs)
     slots = schema.operands(bound)
-    busy = [lane for lane in planned.lanes if not lane.idle]
+    busy = [lane for lane in planned.lanes if not lane.idle and not planned.runs_elsewhere]
     for k, (i, layout) in enumerate(zip(planned.call.present, planned.targets)):
-        slots[i] = shards[k][0].new_empty_strided(layout.shape, slots[i].stride())
+        slots[i] = shards[k][0].new_empty_strided(
+            layout.shape, slots[i].stride(), device=planned.call.operands[k].device
+        )
         if k not in planned.call.written:
             slots[i].fill_(1)
             for lane in busy:
                 _put_strided(slots[i], boxes.box(layout, lane.coords), shards[k][lane.slots[k]])
     outs = results(schema.call(bound, slots))
+    if planned.runs_elsewhere:
+        return [planned.ghosts(shards[0][0])]
     if planned.call.written:
         for lane in busy:
             shards[0][lane.slots[0]].copy_(take(outs[0], boxes.box(planned.targets[0], lane.coords)))

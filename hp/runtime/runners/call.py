@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from hp.compat.private import Op
-from hp.layout import Layout, Mesh
+from hp.layout import Home, Layout, Mesh
+from hp.layout.spec import common_home
 from hp.ops import meta
 from hp.ops.factors import Plan
 from hp.ops.operand import Operand
@@ -50,6 +51,13 @@ class Call:
     def written(self) -> list[int]:
         """Which of the tensors it writes to."""
         return [self.present.index(i) for i in self.schema.writes(self.bound) if i in self.present]
+
+    @cached_property
+    def home(self) -> Home | None:
+        """Where it runs if no operand is sent anywhere first."""
+        if self.written:
+            return self.layouts[self.written[0]].home
+        return common_home(layout.home for layout in self.layouts)
 
     @cached_property
     def positions(self) -> list[int] | None:

@@ -25,10 +25,14 @@ _ON_LISTS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_
 _REQUEST = Request("a gradient's way back to its mesh")
 
 
+def is_on_lists(schema: Schema) -> bool:
+    return schema.name.startswith(_ON_LISTS)
+
+
 def across(schema: Schema, args: Args, kwargs: Kwargs) -> Run:
     """How to run a call that has operands on several meshes."""
     bound = schema.bind(args, kwargs)
-    if schema.name.startswith(_ON_LISTS) and len(groups := _items_by_mesh(bound)) > 1:
+    if is_on_lists(schema) and len(groups := _items_by_mesh(bound)) > 1:
         return functools.partial(by_groups, schema, groups)
     operands = schema.operands(bound)
     fixed = _layouts([operands[i] for i in schema.writes(bound)])
@@ -46,14 +50,14 @@ def _layouts(items: Any) -> list[Layout]:
     return [layout for layout in map(layout_or_none, items) if layout]
 
 
-def _lists(bound: Kwargs) -> Kwargs:
+def lists_among(bound: Kwargs) -> Kwargs:
     """The arguments with an entry an item. An optimizer leaves the lists that it doesn't need empty."""
     return {name: value for name, value in bound.items() if isinstance(value, list | tuple) and value}
 
 
 def _items_by_mesh(bound: Kwargs) -> list[list[int]]:
     """Positions in the lists, grouped by the mesh of their tensors. Plain ones are a group of their own."""
-    lists = _lists(bound).values()
+    lists = lists_among(bound).values()
     if len(counts := set(map(len, lists))) > 1:
         raise RuntimeError(f"Tensor lists must have the same number of tensors, got {sorted(counts)}")
     groups: dict[Mesh | None, list[int]] = {}
@@ -67,7 +71,7 @@ def by_groups(schema: Schema, groups: list[list[int]], args: Args, kwargs: Kwarg
     """An op on lists, once for each group of positions."""
     bound, made = schema.bind(args, kwargs), dict[int, Any]()
     for group in groups:
-        part: Kwargs = {name: [items[i] for i in group] for name, items in _lists(bound).items()}
+        part: Kwargs = {name: [items[i] for i in group] for name, items in lists_among(bound).items()}
         if isinstance(bound.get("scalars"), torch.Tensor):  # a number for each item
             part["scalars"] = torch.stack([bound["scalars"][i] for i in group])
         made.update(zip(group, results(schema.call(bound | part) or [])))

@@ -18,7 +18,7 @@ from hp.runtime.runners import bindings, quick
 from hp.runtime.runners.call import Call, Run
 from hp.runtime.shards import Shards, neutral
 from hp.runtime.tensor import wrap, wrapping
-from hp.runtime.value import Value
+from hp.runtime.value import Value, blank, is_ghost
 
 
 class Result(NamedTuple):
@@ -48,6 +48,14 @@ class Planned:
             self.lanes = [l if owners.items() <= l.coords.items() else l._replace(idle=True) for l in self.lanes]
         self.moves, self.checked = self.targets != call.layouts, False
 
+    @property
+    def runs_elsewhere(self) -> bool:
+        return bool(self.call.home) and any(map(is_ghost, self.targets))
+
+    def ghosts(self, like: torch.Tensor) -> list[Any]:
+        """Its results, in a process that is outside its home."""
+        return [blank(result.operand, like).shards[0] if result.operand else result.other for result in self.results]
+
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         if self.call.written:
             return self.writing(args, kwargs, operands)
@@ -66,6 +74,8 @@ class Planned:
         """Each lane's results."""
         if self.plan.draws:
             return (counter if self.call.mesh.rng == "sharded" else generators).draw(self, args, kwargs, shards)
+        if self.runs_elsewhere:
+            return [self.ghosts(shards[0][0])]
         ins = [lane.shards(shards) for lane in self.lanes]
         for k in self.call.written if len(ins) > 1 else ():  # replicas are stored once, and so must be written once
             seen = set()
@@ -136,7 +146,7 @@ class Planned:
     def quickest(self, args: Args, kwargs: Kwargs) -> Run:
         """The quick path, if the plan has one busy lane. Otherwise itself."""
         call, plan, (lane, *others) = self.call, self.plan, self.lanes
-        if others or lane.idle or plan.draws or call.draws:
+        if others or lane.idle or plan.draws or call.draws or any(layout.is_elsewhere for layout in self.targets):
             return self
         if not call.positions:
             return self.on_lists()

@@ -8,6 +8,7 @@ import torch
 
 from hp.compat import private
 from hp.layout import Layout, Mesh
+from hp.layout.spec import common_home
 from hp.ops.factors import Here, Kernel, Steps
 from hp.ops.lanes import lanes_of
 from hp.ops.operand import Operand
@@ -16,7 +17,7 @@ from hp.runtime import aliasing
 from hp.runtime.context import on_behalf_of
 from hp.runtime.runners.call import Call
 from hp.runtime.tensor import ShardedTensor, whole, wrap
-from hp.runtime.value import Memory, Plain, Value, blank
+from hp.runtime.value import Memory, Plain, Value, blank, is_ghost
 
 
 class Run:
@@ -30,12 +31,12 @@ class Run:
         return x._value if isinstance(x, ShardedTensor) else Plain(x, self.mesh)
 
     def layout(self, x: torch.Tensor) -> Layout:
-        """Rules know nothing of the axes over which shard_map is manual."""
-        return self.value(x).layout.fetched.automatic
+        """Rules know nothing of the axes over which shard_map is manual, nor of homes."""
+        return self.value(x).layout.fetched.automatic.at(None)
 
     def move(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
         value = self.value(x)
-        if (layout := layout.manual_over(value.layout.manual_axes)) is value.layout:
+        if (layout := layout.manual_over(value.layout.manual_axes).at(value.layout.home)) is value.layout:
             return x
         moved = Value(value.operand.moved(layout), aliasing.read(value, layout))
         moved.memory.vary(value.memory.variation)
@@ -46,8 +47,13 @@ class Run:
         layouts, local = [outs] if isinstance(outs, Layout) else list(outs), list(operands)
         ins = [self.value(x).layout.fetched if isinstance(x, torch.Tensor) else None for x in operands]
         manual = {axis for layout in ins if layout for axis in layout.manual_axes}
-        layouts = [layout.manual_over(manual) for layout in layouts]
+        home = common_home(layout.home for layout in ins if layout)
+        layouts = [layout.manual_over(manual).at(home) for layout in layouts]
         shards = {i: aliasing.read(self.value(operands[i]), layout) for i, layout in enumerate(ins) if layout}
+        if layouts and is_ghost(layouts[0]):
+            like = self.value(operands[min(shards)])
+            ghosts = [wrap(blank(Operand(layout, None, like.operand.device), like.shards[0])) for layout in layouts]
+            return ghosts[0] if isinstance(outs, Layout) else ghosts
         lanes, makers = lanes_of(ins, layouts)
         made = []
         for lane in lanes:

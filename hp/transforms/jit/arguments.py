@@ -19,7 +19,7 @@ _SIMPLE = frozenset([int, bool, str, type(None), torch.Size, torch.dtype])
 USUAL_TENSORS = (ShardedTensor, torch.Tensor, torch.nn.Parameter)
 # The attributes that hp and torch keep on a tensor or its stand-in.
 _NOT_THE_USERS = frozenset(
-    "_value _loan _reduction _cast_of _is_param variable is_argument fake_mode fake_device constant".split()
+    "_value _loan _stage _reduction _cast_of _is_param variable is_argument fake_mode fake_device constant".split()
 )
 _NOT_THE_USERS |= frozenset(["real_tensor", "pytype", "dispatch_keys"])
 

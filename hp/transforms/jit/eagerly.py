@@ -3,11 +3,10 @@
 import dataclasses
 import traceback
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 from hp.errors import NOT_THE_USERS, EagerWarning, user_line
 
+CALLS_A_PIPELINE = "calls a pipeline, which replays programs of its own"
 _MOST_KINDS = 8  # of call that are told apart. A function with more setbacks than that is rarely traced at all
 
 
@@ -56,6 +55,10 @@ class Setback:
 class Setbacks:
     """Those of one jitted function."""
 
+    warning = (
+        "hp.jit runs {name} eagerly, since {line} {cause}. The result is right, but comes no faster than without jit."
+    )
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._by_kind: dict[int | None, Setback] = {}
@@ -68,16 +71,9 @@ class Setbacks:
     def clear(self, kind: int) -> None:
         self._by_kind.pop(kind if kind in self._by_kind else None, None)
 
-    def run(self, eager: Callable[[], Any], obstacle: Obstacle) -> Any:
-        """Run the function itself. If it raises, that says more than a warning would."""
-        result = eager()
-        self.tell(obstacle)
-        return result
-
     def tell(self, obstacle: Obstacle) -> None:
         if obstacle not in self._told:
             self._told.add(obstacle)
             path, _, number = obstacle.line.rpartition(":")
-            message = f"hp.jit runs {self.name} eagerly, since {obstacle.line} {obstacle.cause}. "
-            message += "The result is right, but comes no faster than without jit."
+            message = self.warning.format(name=self.name, line=obstacle.line, cause=obstacle.cause)
             warnings.warn_explicit(message, EagerWarning, path, int(number))

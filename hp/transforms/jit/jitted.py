@@ -22,7 +22,7 @@ from hp.runtime.context import state
 from hp.runtime.place import check_arguments_agree
 from hp.runtime.tensor import layout_or_none
 from hp.transforms.jit.arguments import Description, modes, named_leaves, signature
-from hp.transforms.jit.eagerly import Obstacle, Setbacks, Unreplayable
+from hp.transforms.jit.eagerly import CALLS_A_PIPELINE, Obstacle, Setbacks, Unreplayable
 from hp.transforms.jit.replayable_call import Replayable, prepare
 
 MOST_TRACES, WARN_AT = 32, 8
@@ -58,6 +58,7 @@ class Jitted:
     """What `jit` returns."""
 
     __wrapped__: Callable[..., Any]
+    _calls_a_pipeline = False  # that replays nearly all of a step, and the optimizer is never replayed
     _refuses = True  # where a trace raises a ShardingError. Otherwise the call runs eagerly
 
     def __init__(self, fn: Callable[..., Any], compile: bool) -> None:
@@ -108,7 +109,10 @@ class Jitted:
             return state.tracer.policy.call_jitted(eager)
         if state.manual or private.in_functorch() or private.in_forward_ad():
             cause = "calls it under torch.func or shard_map, which must see each op"
-            return self._setbacks.run(eager, Obstacle(user_line(), cause))
+            return self._run_eagerly(eager, Obstacle(user_line(), cause))
+        if self._calls_a_pipeline:
+            with state.set(compiles=self._compile):
+                return eager()
         given, args, kwargs = _described(args, kwargs)
         if any(map(hugging_face.is_cache, given.others)):
             return self._call_with_a_cache(self.__wrapped__, *args, **kwargs)
@@ -132,13 +136,23 @@ class Jitted:
         if private.has_saved_tensor_hooks():
             found = self._under_a_checkpoint(found, key, given, args, kwargs, change)
         found = found or self._trace_if_worth_it(key, given, args, kwargs, change)
+        if isinstance(found, Obstacle) and found.cause == CALLS_A_PIPELINE:
+            self._calls_a_pipeline = True
+            with state.set(compiles=self._compile):
+                return eager()
         if isinstance(found, Obstacle):
             with agree.ledger().running_eagerly(self._setbacks.name, f"{found.line} {found.cause}"):
-                return self._setbacks.run(eager, found)
+                return self._run_eagerly(eager, found)
         inputs = found.inputs(given.tensors)
         if obstacle := found.obstacle_to(inputs):
-            return self._setbacks.run(eager, obstacle)
+            return self._run_eagerly(eager, obstacle)
         return found(inputs, eager)
+
+    def _run_eagerly(self, eager: Callable[[], Any], obstacle: Obstacle) -> Any:
+        """If the function raises, that says more than a warning would."""
+        result = eager()
+        self._setbacks.tell(obstacle)
+        return result
 
     def program(self, *args: Any, **kwargs: Any) -> Replayable | Obstacle:
         """This process's program for these arguments, or why it has none. Print it."""

@@ -63,7 +63,7 @@ def plain_sources(tracer: Tracer, positions: range, inputs: Sequence[Var]) -> Pl
     mesh = met[0].mesh if met else next(iter(drawn.values()))[0]
     splits = any(split for _, _, split in drawn.values())
     # In order of use. That of the arguments may differ between processes, as in a dict that was made from a set.
-    reads = [var for position in positions for kernel in tracer.nodes[position].kernels for var in kernel.reads]
+    reads = [var for position in positions for symbol in tracer.nodes[position].operands for var in symbol.shards]
     first_use = {var.storage: k for k, var in reversed(list(enumerate(reads)))}
     sources = [i for i, var in enumerate(inputs) if var.storage in needed]
     sources.sort(key=lambda i: first_use.get(inputs[i].storage, len(reads)))

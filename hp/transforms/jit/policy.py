@@ -19,7 +19,7 @@ from hp.runtime.reshard import Request, move
 from hp.runtime.tensor import ShardedTensor, unwrap
 from hp.runtime.tracing import Policy
 from hp.transforms.jit.arguments import autocasts
-from hp.transforms.jit.eagerly import Obstacle, Unreplayable
+from hp.transforms.jit.eagerly import CALLS_A_PIPELINE, Obstacle, Unreplayable
 from hp.transforms.jit.python_state.observer import Observer
 from hp.transforms.jit.python_state.reach import Reach
 from hp.transforms.jit.python_state.slots import Slot, same
@@ -233,6 +233,9 @@ class JitPolicy(Policy):
 
     def give_up(self, cause: str) -> NoReturn:
         self.cannot_replay(cause, self.line)
+
+    def meets_a_pipeline(self) -> None:
+        self.give_up(CALLS_A_PIPELINE)
 
     def inexact(self, cause: str) -> None:
         self.cannot_replay(cause)

@@ -1,7 +1,7 @@
 """Running a program in place of the ops that it was traced from."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ from hp.transforms.jit.plain_sources import PlainSources
 _READ_OFFSETS = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
+def reads_offsets(targets: Iterable[Any]) -> bool:
+    return any(schema_of(op).name in _READ_OFFSETS for op in {op for op in targets if isinstance(op, private.Op)})
+
+
 class Replay:
     """A program, with what `record` should hear and what ranks should compare when it runs."""
 
@@ -32,6 +36,7 @@ class Replay:
         plain: PlainSources | None,
         compile: bool,
     ) -> None:
+        compile &= not graph.homes  # neither Inductor nor a CUDA graph can take ghosts
         self.graph, self.program, self.outputs, self.compile = graph, lowering.simplified(program), outputs, compile
         self.collectives, self.fallbacks, self.plain = graph.collectives, fallbacks, plain
         real = [one.hops[0] for one in program.exchanges if one.hops[0].source.mesh.backend == "distributed"]
@@ -41,8 +46,7 @@ class Replay:
     @property
     def uses_offsets(self) -> bool:
         """Whether it depends on where its inputs start in their storage."""
-        ops = {kernel.target for kernel in self.program.kernels if isinstance(kernel.target, private.Op)}
-        return self.outputs.alias_inputs or any(schema_of(op).name in _READ_OFFSETS for op in ops)
+        return self.outputs.alias_inputs or reads_offsets(kernel.target for kernel in self.program.kernels)
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -68,7 +72,7 @@ class Replay:
         with private.below_autograd(), torch.enable_grad():  # some kernels keep what backward needs only in grad mode
             if self.plain:
                 self.plain.note(tensors)
-            check = self.widest and agree.before_collective(self.widest.source.mesh, self.widest.axes)
+            check = self.widest and agree.before_collective(self.widest.source.mesh, self.widest.meeting_axes)
             results = function(tensors)
         if check:
             check()

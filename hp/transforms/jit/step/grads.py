@@ -42,6 +42,7 @@ class Grads:
         self.stand_ins, self.give_up = stand_ins, give_up
         self.owners: dict[int, Owner] = {}  # by the id of what is traced
         self.named: dict[int, torch.Tensor] = {}  # the real arguments that the function reaches in another way too
+        self.taken: set[int] = set()  # the ids of leaves whose gradient a pipeline takes before it is stored
         self.has_run_backward, self.reads = False, 0  # how often a `.grad` has been read
         self._first_node = private.next_sequence_nr()
         self._stand_in: dict[int, torch.Tensor] = {}  # by the id of a real argument
@@ -77,7 +78,7 @@ class Grads:
     def leaves_behind(self, roots: Iterable[Any]) -> list[torch.Tensor]:
         """Those from outside that these nodes lead to. No op need have used one, as in a straight-through estimator."""
         leaves = []
-        for node in _behind(roots):
+        for node in behind(roots):
             if type(node) is private.AccumulateGrad and self.stand_ins.is_input(node.variable):
                 leaves.append(node.variable)
             elif private.sequence_nr(node) < self._first_node:
@@ -88,7 +89,7 @@ class Grads:
         """`roots` are the tensors or edges that it starts from."""
         with private.no_torch_function_at_all():
             nodes = [x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots]
-            passed = list(_behind(nodes))
+            passed = list(behind(nodes))
             leaves = [x for x in roots if isinstance(x, torch.Tensor) and x.is_leaf and self.stand_ins.is_input(x)]
             leaves += self.leaves_behind(nodes)
             # A reentrant checkpoint hides its graph.
@@ -106,12 +107,12 @@ class Grads:
 
     def check_expected(self, leaf: torch.Tensor) -> None:
         """Autograd is about to store a gradient."""
-        if self.stand_ins.is_input(leaf) and id(leaf) not in self.owners:
+        if self.stand_ins.is_input(leaf) and id(leaf) not in self.owners and id(leaf) not in self.taken:
             self.give_up("gives a tensor from outside a gradient in a backward pass inside another")
 
     def is_spent(self, x: torch.Tensor) -> bool:
         """Whether a gradient of `x` would go through a graph that backward has freed."""
-        return any(node in self._spent for node in _behind([x.grad_fn]))
+        return any(node in self._spent for node in behind([x.grad_fn]))
 
     def changes(self) -> list[Change]:
         """Since the last call."""
@@ -137,7 +138,7 @@ class Grads:
             table.clear()
 
 
-def _behind(roots: Iterable[Any]) -> Iterable[Any]:
+def behind(roots: Iterable[Any]) -> Iterable[Any]:
     seen, rest = {None}, list(roots)
     while rest:
         if (node := rest.pop()) not in seen:

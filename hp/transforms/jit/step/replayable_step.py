@@ -200,8 +200,6 @@ def finished_step(traced: Trace, compile: bool) -> ReplayableStep:
     uses_offsets = any(part.replay.uses_offsets for part in parts)
     for part in parts:
         part.replay.may_join &= not uses_offsets
-    hooks = Slot(lambda leaves=[x for x in captured if x.requires_grad]: _hooks_of(leaves))  # type: ignore[misc]
-    hooks.name = "a parameter's hooks"
     rest_guard = policy.watch.guard(tracer.captured)
     return ReplayableStep(
         line=policy.line,
@@ -209,7 +207,7 @@ def finished_step(traced: Trace, compile: bool) -> ReplayableStep:
         readers=[places[id(owner.traced)] for owner in owners if owner.is_read],
         input_vars=input_vars,
         held={id(x): x for x in captured} | policy.grads.named,
-        guard=Guard([*rest_guard.slots, *policy.deferred.slots.values(), hooks]),
+        guard=Guard([*rest_guard.slots, *policy.deferred.slots.values(), hooks_slot(captured)]),
         rest_guard=rest_guard,
         parts=parts,
         rebuild=traced.rebuild,
@@ -221,9 +219,17 @@ def finished_step(traced: Trace, compile: bool) -> ReplayableStep:
     )
 
 
-def _hooks_of(leaves: list[torch.Tensor]) -> list[Any]:
-    with private.no_torch_function():
-        return [item for x in leaves for item in (*users_hooks(x), None)]
+def hooks_slot(captured: list[torch.Tensor]) -> Slot:
+    """A replay that runs backward has the hooks that the parameters had in the trace."""
+    leaves = [x for x in captured if x.requires_grad]
+
+    def read() -> list[Any]:
+        with private.no_torch_function():
+            return [item for x in leaves for item in (*users_hooks(x), None)]
+
+    slot = Slot(read)
+    slot.name = "a parameter's hooks"
+    return slot
 
 
 def _parts(traced: Trace, places: dict[int, int], compile: bool) -> list[_Part]:

@@ -1,0 +1,51 @@
+"""Collectives that every microbatch would repeat run once a step: gathers of weights, and sends of borrowed ones."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hp.graph.graph import Buffer, Kind, Node, Symbol
+from hp.graph.passes.reuse import elements_of
+from hp.graph.program import Var, mapped
+
+
+class Hoisted(NamedTuple):
+    name: Hashable  # equal for those that bring the same elements, also in other traces
+    nodes: list[Node]  # the collective, after all that leads to it
+    arrived: list[Var]
+
+
+def _is_worth_it(node: Node) -> bool:
+    return bool(node.collective) and (node.op.hops[0].kind == "all_gather" or node.op.hops[0].is_send)
+
+
+def taken_out(nodes: Sequence[Node], shared: Mapping[Symbol, Hashable]) -> tuple[dict[Node, Hoisted], list[Node]]:
+    """The nodes again, of which some now find a collective's result among their inputs. The dict has those."""
+    written = {buffer for node in nodes for buffer in node.writes}
+    names = {symbol: name for symbol, name in shared.items() if written.isdisjoint(symbol.buffers)}
+    owners: dict[Buffer, Hashable] = {symbol.buffers[0]: name for symbol, name in names.items()}
+    leading: dict[Symbol, list[Node]] = {symbol: [] for symbol in names}
+    hoisted, rest = {}, []
+    for node in nodes:
+        made, used = [*node.results, *node.kept], [*node.operands, *node.reads]
+        is_steady = used and all(symbol in names for symbol in used) and not node.pinned and not node.writes
+        if is_steady and written.isdisjoint(buffer for symbol in made for buffer in symbol.buffers):
+            name, way = _name(node, names), list(dict.fromkeys(n for symbol in used for n in leading[symbol]))
+            for k, symbol in enumerate(made):
+                names[symbol], leading[symbol] = (name, k), [*way, node]
+                owners.setdefault(symbol.buffers[0], names[symbol])
+            if _is_worth_it(node):
+                _, exchange, after = node.around_exchange()
+                if not isinstance((elements := elements_of(node))[0], Symbol):  # so that a transpose is the same
+                    name = owners.get(node.reads[0].buffers[0], name), elements
+                stand_in = node.replace(kind=Kind.OP, op="hoisted", args=(), reads=[], kernels=after)
+                hoisted[stand_in], node = Hoisted(name, [*way, node], exchange.outs), stand_in
+        rest.append(node)
+    return hoisted, rest
+
+
+def _name(node: Node, names: Mapping[Symbol, Hashable]) -> Hashable:
+    if node.kind is Kind.MOVE:
+        return node.op.hops, names[node.reads[0]]
+    static: Any = mapped(lambda _: None, (node.args, dict(node.kwargs)), Symbol)
+    layouts = tuple(symbol.operand for symbol in node.results)
+    return node.kind, node.op, repr(static), layouts, tuple(names[symbol] for symbol in (*node.operands, *node.reads))
