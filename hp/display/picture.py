@@ -137,6 +137,8 @@ def _holders(layout: Layout, coords: Coords) -> str:
     """`0,1` for copies, `0 + 1` for the terms of a sum, `0 | 1` for values that are unrelated."""
     mesh, pending = layout.mesh, dict(layout.pending)
     copies = [axis for axis in mesh.axis_names if axis not in coords and axis not in pending]
+    if home := layout.home:  # only its first index is named
+        coords, copies = coords | {home.axis: home.indices[0]}, [axis for axis in copies if axis != home.axis]
     most = 2 if mesh.count(copies) > 1 and mesh.count(pending) > 1 else 4
 
     def term(at: Coords) -> str:
@@ -182,6 +184,9 @@ def _notes(layout: Layout, copies: Sequence[str]) -> Iterator[str]:
         if len(dim) > 1:
             groups = counted(math.prod(factor.size for factor in dim[:-1]), "group")
             yield f"Interleaved: dim {d} is {groups} of {dim[-1].size:,}, each split."
+    if home := layout.home:
+        others = f" The ranks named are those of {home.axis}={home.indices[0]}." * (len(home.indices) > 1)
+        yield f"Only on {home}: other ranks hold nothing.{others}"
     if copies:
         yield f"Replicated over {', '.join(copies)}: {mesh.count(copies):,} ranks hold each block."
     if layout.is_manual:
@@ -192,7 +197,7 @@ def _notes(layout: Layout, copies: Sequence[str]) -> Iterator[str]:
 
 def of_layout(layout: Layout) -> Picture:
     layout, mesh = layout.fetched, layout.mesh
-    copies = [axis for axis, count in zip(mesh.axis_names, mesh.shape) if axis not in layout.axes and count > 1]
+    copies = [axis for axis, count in zip(mesh.axis_names, mesh.shape) if axis not in layout.spec.axes and count > 1]
 
     def block(coords: Coords, empty: bool) -> Block:
         return Block(_holders(layout, coords), mesh.index(coords, layout.split_axes), empty or 0 in layout.shape)

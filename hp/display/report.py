@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from html import escape
 from typing import NamedTuple
 
+from hp.display import timeline
 from hp.display.words import counted, size
 from hp.runtime.record import Collective
 from hp.transforms.explain import Explanation, Op
@@ -33,7 +34,13 @@ class Repeats:
 
 
 def _total(found: Iterable[Collective]) -> int:
-    return sum(c.nbytes for c in found)
+    """What the busiest rank receives."""
+    everywhere, by_index = 0, collections.Counter[int]()
+    for c in found:
+        everywhere += 0 if c.home else c.nbytes
+        for index in c.home.indices if c.home else ():
+            by_index[index] += c.nbytes
+    return everywhere + max(by_index.values(), default=0)
 
 
 def _times(count: int) -> str:
@@ -90,18 +97,20 @@ def _source(where: str) -> tuple[str, str]:
 
 
 def _cost(ops: Iterable[Repeats]) -> int:
-    return sum(_total(repeats.collectives) for repeats in ops)
+    return _total(c for repeats in ops for c in repeats.collectives)
 
 
 def _op_rows(signature: str, repeats: Repeats) -> Iterator[Row]:
     yield Row(1, "", _times(repeats.count) + signature)
-    alike = collections.Counter((c.kind, c.axes, c.nbytes, c.why) for c in repeats.collectives)
-    ranked = sorted(((n * key[2], n, key) for key, n in alike.items()), key=lambda item: -item[0])
-    for total, count, (kind, axes, nbytes, why) in ranked[:_MOST_ITEMS]:
-        each = f", {size(nbytes)} each" * (count > 1)
-        yield Row(2, size(total), f"{_times(count)}{kind} over {', '.join(axes)}{each}", why)
-    if rest := ranked[_MOST_ITEMS:]:
-        yield Row(2, size(sum(item[0] for item in rest)), "", f"in {sum(item[1] for item in rest):,} more")
+    alike = collections.defaultdict(list)
+    for c in repeats.collectives:
+        alike[c.kind, c.axes, c.nbytes, c.why].append(c)
+    ranked = sorted(alike.values(), key=lambda found: -_total(found))
+    for found in ranked[:_MOST_ITEMS]:
+        c, each = found[0], f", {size(found[0].nbytes)} each" * (len(found) > 1)
+        yield Row(2, size(_total(found)), f"{_times(len(found))}{c.kind} over {', '.join(c.axes)}{each}", c.why)
+    if rest := [c for found in ranked[_MOST_ITEMS:] for c in found]:
+        yield Row(2, size(_total(rest)), "", f"in {len(rest):,} more")
 
 
 def _rows(report: Explanation) -> Iterator[Row]:
@@ -122,7 +131,7 @@ def _rows(report: Explanation) -> Iterator[Row]:
 
 
 def text(report: Explanation) -> str:
-    out = list(_summary(report))
+    out = [*_summary(report), *(line for found in report.timelines for line in ("", *timeline.text(found)))]
     for depth, cost, what, remark in _rows(report):
         start = f"{cost:>9}  {'  ' * depth}"
         out += [""] * (depth == 0)
@@ -149,7 +158,7 @@ def html(report: Explanation) -> str:
     for row in _rows(report):
         lines += [[]] * (row.depth == 0)
         lines[-1].append(row)
-    out = [f"<p>{'<br>'.join(map(escape, _summary(report)))}</p>"]
+    out = [f"<p>{'<br>'.join(map(escape, _summary(report)))}</p>", *map(timeline.html, report.timelines)]
     for place, (line, *rows) in enumerate(lines):
         if not rows:
             out.append(f"<p><b>{line.cost}</b>&emsp;<i>{escape(line.remark)}</i></p>")

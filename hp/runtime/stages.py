@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hp.compat import private
-from hp.layout import Home, Layout
+from hp.layout import Home, Layout, Mesh
 from hp.layout.spec import common_home, covers
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime import aliasing, gradients
@@ -57,6 +57,13 @@ def _own(value: Value) -> Stage:
 def _meets(value: Value, home: Home) -> bool:
     shared = common_home([value.layout.home, home])
     return bool(shared and shared.indices)
+
+
+def _nearest_before(stage: Stage, home: Home, mesh: Mesh) -> Stage:
+    """Of a home's indices, the one from which the stage gets what lives there."""
+    count = mesh.count([home.axis])
+    number = stage.number - min((stage.number - index) % count for index in home.indices)
+    return Stage(number, Home(home.axis, (number % count,)))
 
 
 class Placing:
@@ -104,7 +111,7 @@ class Placing:
     def _stage(self, staged: list[Value], node: Any) -> Stage | None:
         """None if it runs on every rank. `node` is autograd's, in backward."""
         call, shared = self.call, self.call.home
-        if call.in_shard_map or not shared:
+        if not shared:
             return None
         weights = [value for value in staged if value.memory.is_weight]
         moving = [value for value in staged if not value.memory.is_weight]
@@ -114,7 +121,7 @@ class Placing:
             return Stage(_number(last), shared)
         known = gradients.stage_of(node) if node else called.current()
         if known and node:
-            return known if len(known.home.indices) == 1 or not _meets(last, known.home) else _own(last)
+            return known if len(known.home.indices) == 1 else _nearest_before(_own(last), known.home, call.mesh)
         stage = known or (Stage(_number(last), shared) if shared.indices else _own(last))
         for weight in weights:
             is_behind = known or _number(weight) < stage.number
@@ -140,6 +147,7 @@ class Placing:
         with on_behalf_of(self.call.op, self.call.layouts):
             for k, layout in missing.items():
                 arrived = aliasing.moved_to(operands[k], layout)
+                arrived.memory.vary(operands[k].memory.variation)
                 if stage and arrived.memory is not operands[k].memory:
                     arrived.memory.stage = stage.number
                 tensors[k] = wrap(arrived)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hp
 from tests.helpers import assert_equal
+from tests.hf import families
 
 SCHEDULES = ["gpipe", "1f1b", "zero_bubble"]
 
@@ -108,13 +109,20 @@ def rows(sizes=(4, 4, 4, 4, 3), width=6):
     return [torch.randn(size, width, dtype=torch.float64) for size in sizes]
 
 
+def batch_for(family):
+    if "Image" in family:
+        return {"pixel_values": torch.randn(3, 3, 8, 8), "labels": torch.randint(2, (3,))}
+    batch = families.prompts()
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
 def squares(model, x):
     return model(x).square().mean()
 
 
 def plain_loop(model, loss, micros):
-    losses = [loss(model, micro) for micro in micros] if not torch.is_grad_enabled() else []
-    for micro in micros[len(losses) :]:
+    losses = []
+    for micro in micros:
         losses.append(loss(model, micro))
         losses[-1].backward()
     return torch.stack(losses).detach()
@@ -123,6 +131,17 @@ def plain_loop(model, loss, micros):
 def staged(plain, mesh, plan=None, **options):
     model = copy.deepcopy(plain)
     return hp.distribute_module(model, mesh, hp.stages(model, mesh, "pp", plan and plan(model), **options))
+
+
+def four():
+    return hp.Mesh((4,), ("pp",))
+
+
+def with_fsdp(plain, **options):
+    """The model on two stages of two ranks, and what lays out a batch for it."""
+    mesh = hp.Mesh((2, 2), ("pp", "dp"))
+    model = staged(plain, mesh, lambda model: hp.fsdp(model, "dp"), **options)
+    return model, lambda batch: hp.distribute(batch, mesh, hp.P("dp"))
 
 
 def assert_same_state(model, plain, **tolerances):

@@ -7,13 +7,20 @@ import hp
 from tests.helpers import assert_equal
 from tests.hf import families
 from tests.pipeline import staged as models
-from tests.pipeline.staged import SCHEDULES, assert_as_the_loop, assert_same_state, rows, squares, stack, staged
+from tests.pipeline.staged import (
+    SCHEDULES,
+    assert_as_the_loop,
+    assert_same_state,
+    batch_for,
+    four,
+    rows,
+    squares,
+    stack,
+    staged,
+    with_fsdp,
+)
 
 MODELS = "Skips Tied Borrowing PartlyTrained Checkpointed Reentrant OutOfOrder InPlace with_batch_norm".split()
-
-
-def four():
-    return hp.Mesh((4,), ("pp",))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -32,9 +39,8 @@ def test_models(backend, name, schedule):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_models_with_fsdp_and_two_stages_a_rank(backend, name):
-    plain, mesh = getattr(models, name)().double(), hp.Mesh((2, 2), ("pp", "dp"))
-    model = staged(plain, mesh, lambda model: hp.fsdp(model, "dp"), per_rank=2)
-    assert_as_the_loop(model, plain, rows(), place=lambda x: hp.distribute(x, mesh, hp.P("dp")))
+    model, place = with_fsdp(plain := getattr(models, name)().double(), per_rank=2)
+    assert_as_the_loop(model, plain, rows(), place=place)
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -56,11 +62,28 @@ def test_other_axes(backend, kind, first):
     assert_as_the_loop(staged(plain, mesh, lambda _: plan), plain, rows([4, 4, 1]), place=place)
 
 
-def batch_for(family):
-    if "Image" in family:
-        return {"pixel_values": torch.randn(3, 3, 8, 8), "labels": torch.randint(2, (3,))}
-    batch = families.prompts()
-    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+class ByHand(torch.nn.Module):
+    """A block whose tensor parallelism is written with shard_map."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (torch.nn.Parameter(torch.randn(6, 6) / 3) for _ in range(2))
+
+    def forward(self, x):
+        if not (layout := hp.layout_of(self.up)):
+            return x + (x @ self.up.T).tanh() @ self.down
+        mapped = hp.shard_map(layout.mesh, (hp.P(None, "tp"), hp.P("tp"), hp.P("tp")), hp.P(), axis_names=["tp"])
+        body = lambda x, up, down: hp.psum((hp.all_gather(x, "tp", 1, tiled=True) @ up.T).tanh() @ down, "tp")
+        return x + mapped(body)(x, self.up, self.down)
+
+
+def test_a_shard_map_over_another_axis_stays_on_its_stage(backend):
+    plain = torch.nn.Sequential(*(ByHand() for _ in range(4))).double()
+    model = staged(plain, hp.Mesh((2, 2), ("pp", "tp")), lambda _: {"up|down": hp.P("tp")})
+    with hp.record() as log:
+        assert_as_the_loop(model, plain, rows([1, 1, 1]))
+    assert max(c.nbytes for c in log.collectives if c.axes == ("pp",) and c.op != "hp.gather") == 6 * 8
+    assert_equal(model(x := rows()[0]), plain(x))
 
 
 TRAINED = [*families.DECODERS, *families.ENCODER_DECODERS, "BertForMaskedLM"]
@@ -69,17 +92,15 @@ TRAINED += ["ViTForImageClassification", "ResNetForImageClassification"]
 
 @pytest.mark.parametrize("family", TRAINED)
 def test_transformers_with_fsdp(backend, family):
-    plain, mesh = families.build(family), hp.Mesh((2, 2), ("pp", "dp"))
-    model = staged(plain, mesh, lambda model: hp.fsdp(model, "dp"))
+    model, place = with_fsdp(plain := families.build(family))
     micros, loss = [batch_for(family) for _ in range(3)], lambda model, batch: model(**batch).loss / 3
-    place = lambda batch: hp.distribute(batch, mesh, hp.P("dp"))
     assert_as_the_loop(model, plain, micros, loss, place=place, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["Qwen2ForCausalLM", "MixtralForCausalLM"])
 def test_transformers_with_tensor_and_expert_parallelism(backend, family):
     plain, mesh = families.build(family), hp.Mesh((2, 2), ("pp", "x"))
-    plain.gradient_checkpointing_enable(), plain.train()
+    plain.activation_checkpointing_enable(), plain.train()
     has_experts = family.startswith("Mixtral")
     model = staged(plain, mesh, lambda model: {r"experts\.": hp.P("x")} if has_experts else hp.tp_plan(model, "x"))
     place = lambda batch: hp.distribute(batch, mesh, hp.P("x") if has_experts else hp.P())

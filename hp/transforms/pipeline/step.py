@@ -17,7 +17,7 @@ from hp.ops.operand import Operand, dense_strides
 from hp.runtime.record import Collective
 from hp.transforms.pipeline import draws, hoisting, schedules
 from hp.transforms.pipeline.microbatch import IN_BACKWARD, IN_FORWARD, Microbatch, Term, Unpipelinable
-from hp.transforms.pipeline.schedules import BACKWARD, Entry, Span
+from hp.transforms.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Entry, Span
 from hp.transforms.pipeline.tasks import Cutter, Output, Parcel, Work, by_task
 
 aten = torch.ops.aten
@@ -172,9 +172,10 @@ class Step:
 
     def _cost(self, entry: Entry) -> float:
         """As if a backward took twice a forward's time, half of it for the weights."""
-        if (self.splits[entry.microbatch], entry.stage, entry.kind) not in self.busy:
+        stage = self.splits[entry.microbatch], entry.stage
+        if (*stage, entry.kind) not in self.busy:
             return 0
-        return 2 if entry.kind == BACKWARD and not self.splits_backward else 1
+        return 1 if entry.kind == FORWARD or {(*stage, BACKWARD), (*stage, WEIGHTS)} <= self.busy else 2
 
     def task(self, entry: Entry) -> Task:
         return self.tasks[self.splits[entry.microbatch]][1][entry.stage, entry.kind]
@@ -194,7 +195,7 @@ class Step:
         """Those of all ranks, up to the reduction of the gradients."""
         found = list(self.once.collectives)
         for entry, _, _ in self.spans:
-            if (entry.stage, entry.kind) == (0, schedules.FORWARD):
+            if (entry.stage, entry.kind) == (0, FORWARD):
                 found += self.tasks[self.splits[entry.microbatch]][0].collectives
             task = self.task(entry)
             found += [*task.collectives, *(parcel.entry for parcel in task.sends)]

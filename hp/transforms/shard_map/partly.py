@@ -11,7 +11,7 @@ import torch
 
 from hp.compat import private
 from hp.errors import ShardingError, user_line
-from hp.ops import planner
+from hp.ops import homes
 from hp.ops.factors import Plan, Steps
 from hp.ops.operand import Operand
 from hp.ops.schema import Args, Kwargs, pack, results
@@ -32,7 +32,7 @@ _FILL_BY_DRAWING = ("bernoulli_", "uniform_", "normal_")  # they don't read the 
 def runner(call: Call) -> Run:
     """For any call that has a value of shard_map."""
     check_operands(call)
-    if not any(layout.automatic.axes for layout in call.layouts):
+    if not any(layout.automatic.axes or layout.home for layout in call.layouts):
         return PerRank(call)
     axes = call.manual_axes
     if any(call.layouts[k].manual_axes != axes for k in call.written):
@@ -47,7 +47,7 @@ def runner(call: Call) -> Run:
         for slot in call.schema.operands(call.bound)
     ]
     with private.no_modes():
-        how, outs = planner.decide(call.op, call.schema.with_operands(call.bound, slots))
+        how, outs = homes.decide(call.op, call.schema.with_operands(call.bound, slots), (), call.home)
     if isinstance(how, Steps):
         return _varying(call, Stepwise(call, how, outs))
     if how is None or call.draws:

@@ -56,7 +56,9 @@ class Primitive:
             if self.name != "enter":
                 return _Apply.apply(enter_replicated(self.scope, x), self)
             x = enter_replicated(outer := self.scope.without(self.axes), x)
-            return _Apply.apply(move(x, self._joined(self._inner_dims(x)).manual_over(outer.axes), _REQUEST), self)
+            home = now.home if (now := layout_or_none(x)) and now.home and now.home.axis not in self.axes else None
+            target = self._joined(self._inner_dims(x)).at(home).manual_over(outer.axes)
+            return _Apply.apply(move(x, target, _REQUEST), self)
 
     def _inner_dims(self, x: torch.Tensor) -> list[Dim]:
         """Those of a rank's part of `x`, which keeps its splits over the axes that stay automatic."""
@@ -98,11 +100,13 @@ class Primitive:
         mesh, old = self.mesh, value.memory.variation
         if self.name == "enter":
             splitting = frozenset(layout.axes)
-            inner = Layout.of(mesh, map(_inside, layout.dims, value.layout.dims), layout.dtype)
-            arrived = aliasing.copy(value, value.layout).shards if inner.axes else aliasing.read(value, value.layout)
+            inner = Layout.of(mesh, map(_inside, layout.dims, value.layout.dims), layout.dtype, home=value.layout.home)
+            arrived = (
+                aliasing.copy(value, value.layout).shards if _is_planned(inner) else aliasing.read(value, value.layout)
+            )
             return self._made(inner, value, value.layout, arrived, old.union(Variation(splitting, splitting)))
         value = _settled(value, whole=[d for d, manual in enumerate(layout.dims) if len(manual) > 1])
-        outer = self._joined(value.layout.dims).manual_over(self.scope.without(self.axes).axes)
+        outer = self._joined(value.layout.dims).at(value.layout.home).manual_over(self.scope.without(self.axes).axes)
         first = dict.fromkeys(self.axes, 0)
         shards = tuple(value.shards[mesh.slot(first | at, value.layout.axes)].clone() for at in mesh.slots(outer.axes))
         new = Value(value.operand.moved(outer), shards)
@@ -113,7 +117,7 @@ class Primitive:
         """A value of the body that lies as `inner` on the other axes, from shards of the layout `held`."""
         layout = inner.manual_over(self.scope.axes)
         shards = per_rank.for_each_rank(held, shards, layout.axes)
-        if not inner.axes:
+        if not _is_planned(inner):
             return per_rank.make(self.mesh, self.scope.axes, shards, variation)
         new = Value(like.operand.moved(layout), tuple(shards))
         new.memory.vary(variation)
@@ -147,7 +151,7 @@ class Primitive:
         inner = hop.target.automatic
         if self.cut is not None:
             inner = inner.with_dim(self.cut, Dim.whole(inner.dims[self.cut].longest))
-        arrived = run_hop(hop, value, hop.source, hop.target, value.operand.order if inner.axes else ())
+        arrived = run_hop(hop, value, hop.source, hop.target, value.operand.order if _is_planned(inner) else ())
         return self._made(inner, value, hop.target, arrived.shards, variation)
 
     def _hop(self, local: Layout) -> Hop:
@@ -166,6 +170,11 @@ class Primitive:
             source = source.replace(pending=dict(source.pending) | dict.fromkeys(axes, _REDUCTIONS[name]))
             name = "all_reduce" if self.cut is None else "reduce_scatter"
         return Hop(name, axes, source, target)
+
+
+def _is_planned(inner: Layout) -> bool:
+    """Whether ops on such a value go by rules, which expect the strides that plain torch would give it."""
+    return bool(inner.axes or inner.home)
 
 
 def _around(manual: Dim, inner: Dim) -> Dim:

@@ -36,11 +36,11 @@ def _enter(scope: Scope, axes: tuple[str, ...], x: torch.Tensor, spec: P | None)
     if spec.partial:
         raise ShardingError(f"{spec} is pending, but shard_map's arguments must be reduced. Drop `partial`.")
     _check_even(layout := Layout(mesh, x.shape, spec, x.dtype))
-    return Primitive("enter", scope, axes, layout=layout)(x)
+    return Primitive("enter", scope, axes, layout=layout.at(None))(x)
 
 
 def _split_over(axes: tuple[str, ...], layout: Layout | None) -> P:
-    return layout.reduced.without(set(layout.split_axes) - set(axes)).spec if layout else P()
+    return layout.reduced.without(set(layout.split_axes) - set(axes)).at(None).spec if layout else P()
 
 
 def _leave(scope: Scope, axes: tuple[str, ...], check: bool, x: Any, spec: P | None) -> Any:
@@ -61,7 +61,8 @@ def _leave(scope: Scope, axes: tuple[str, ...], check: bool, x: Any, spec: P | N
     copies = mesh.count(variation.varies & set(axes) - set(layout.axes))
     if copies > 1 and (x.is_floating_point() or x.is_complex()):
         x = _Shared.apply(x, copies)
-    return Primitive("leave", scope, axes, layout=layout)(x)
+    x = Primitive("leave", scope, axes, layout=layout.at(None))(x)
+    return move(x, now.at(layout.home), Request("hp.shard_map")) if layout.home and (now := layout_or_none(x)) else x
 
 
 class _Shared(torch.autograd.Function):
