@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from benchmarks import blocks, harness, small
+from benchmarks import blocks, harness, pipelines, small
 
 
 def training() -> Any:
@@ -38,6 +38,8 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "decoding": (2, True, lambda: training().decoding(7)),
     "experts-small": (2, True, lambda: experts().run("small", 40)),
     "experts": (2, True, lambda: experts().run("medium", 15)),
+    "pipeline-small": (2, True, lambda: pipelines.run("small", 40)),
+    "pipeline": (2, True, lambda: pipelines.run("medium", 20)),
     "deep": (2, True, lambda: training().data_parallel("deep", 30)),
     "wide": (2, True, lambda: training().data_parallel("wide", 15)),
     "deep-memory": (2, True, lambda: training().peak_memory("deep")),

@@ -20,14 +20,17 @@ def run(notebook: nbformat.NotebookNode) -> None:
 def for_github(output: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
     """GitHub strips an SVG that is inside HTML, and shows one that is an output of its own."""
     data = output.get("data", {})
-    if not data.get("text/html", "").startswith("<svg"):
+    before, start, rest = data.get("text/html", "").partition("<svg")
+    if not start:
         return [output]
-    picture, end, values = data["text/html"].partition("</svg>")
+    picture, end, after = rest.partition("</svg>")
     text = data["text/plain"]
-    image = new_output(
-        "display_data", {"image/svg+xml": picture + end, "text/plain": text.partition("\n")[0]}
-    )
-    return [image, new_output("display_data", {"text/plain": text})] if values else [image]
+    shown = [{"image/svg+xml": start + picture + end, "text/plain": text.partition("\n")[0]}]
+    if before:  # a report, with a timeline in its middle
+        shown = [{"text/html": before}, *shown, {"text/html": after}]
+    elif after:  # a tensor's values
+        shown.append({"text/plain": text})
+    return [new_output("display_data", part) for part in shown]
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ matters only where it says who logs and who writes.
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -95,6 +95,16 @@ class OneAccelerator(Accelerator):
         each_batch = self.gradient_state.plugin_kwargs.get("sync_each_batch")
         with contextlib.nullcontext() if is_fsdp or each_batch else no_sync():
             yield
+
+    def loss_of(self, step: Callable[[], Any]) -> torch.Tensor:
+        """The loss from which `step` would run backward. It runs none."""
+        losses: list[torch.Tensor] = []
+        vars(self)["backward"] = lambda loss, **_: losses.append(loss)
+        try:
+            step()
+        finally:
+            del vars(self)["backward"]
+        return sum(losses[1:], losses[0])
 
     def gather(self, tensor: Any) -> Any:
         return gather(tensor)

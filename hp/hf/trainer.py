@@ -21,6 +21,7 @@ from hp.layout import Mesh, P
 from hp.models.module import replicate_plain_tensors
 from hp.runtime.place import gather
 from hp.runtime.tensor import layout_or_none
+from hp.transforms.pipeline.transform import Pipeline
 
 OPTIMIZER_FOLDER = "optimizer"  # in a checkpoint. It is what hp.save writes
 
@@ -50,12 +51,15 @@ class Trainer(transformers.Trainer):
     batch_spec: how each tensor of a batch is laid out, or a dict of that by key. By default it is replicated.
         `per_device_train_batch_size` counts the rows for each index of the axes that split the first dim.
 
-    Losses, metrics and weights are those of one process with the global batch. The model may be jitted.
+    Losses, metrics and weights are those of one process with the global batch. The model may be jitted. If it
+    is, and has stages, the batches that one update accumulates go through them as a pipeline.
     Other trainers take it as a mixin: `class T(hp.hf.Trainer, trl.SFTTrainer)`.
     """
 
     args: Any
     accelerator: Any
+    _pipeline: Pipeline | None = None
+    _waiting: list[Any]
 
     def __init__(self, model: Any = None, *args: Any, batch_spec: Any = None, **kwargs: Any) -> None:
         if model is None and kwargs.get("model_init"):
@@ -102,8 +106,29 @@ class Trainer(transformers.Trainer):
         is_jitted = self._jitted is not None and model is self.model
         return super().compute_loss(self._jitted if is_jitted else model, inputs, *args, **kwargs)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return gather(super().training_step(*args, **kwargs))
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """With a pipeline, the batches that one update accumulates wait for the last, whose loss is that of all."""
+        if not self._pipeline or model is not self.model:
+            return gather(super().training_step(model, inputs, *args, **kwargs))
+        self._waiting.append((self._prepare_inputs(inputs), args, kwargs))
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        microbatches, self._waiting = self._waiting, []
+        return self._pipeline(microbatches).sum()
+
+    def _microbatch_loss(self, microbatch: Any) -> torch.Tensor:
+        step, (inputs, args, kwargs) = super().training_step, microbatch
+        return self.accelerator.loss_of(lambda: step(self.model, copy.copy(inputs), *args, **kwargs))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        has_stages = any(layout and layout.home for layout in map(layout_or_none, self.model.parameters()))
+        only_differentiates = not self.accelerator.scaler and "lomo" not in self.args.optim  # `accelerator.backward`
+        if self._jitted and has_stages and only_differentiates:
+            self._pipeline, self._waiting = Pipeline(self._microbatch_loss, "1f1b", refuses=False), []
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._pipeline = None
 
     # Checkpoints. Every rank comes to these methods, and only the first writes what is not sharded.
 

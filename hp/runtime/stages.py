@@ -17,6 +17,7 @@ import torch
 from hp.compat import private
 from hp.layout import Home, Layout, Mesh
 from hp.layout.spec import common_home, covers
+from hp.ops import table
 from hp.ops.schema import Args, Kwargs, pack, results
 from hp.runtime import aliasing, gradients
 from hp.runtime.context import Outermost, on_behalf_of, state
@@ -75,8 +76,10 @@ class Placing:
         self.call, self.first_run = call, first_run
         self.run: Run | None = None
         self.groups = _items_by_home(call)
-        self.never_sends = call.schema.is_view or private.is_composite(call.op)
+        self.never_sends = call.schema.is_view or (private.is_composite(call.op) and call.op not in table.RULES)
         self.never_sends |= any(layout.mesh is not call.mesh for layout in call.layouts)
+        is_attention = call.schema.name.startswith("_scaled_dot_product")  # its seeds are for its backward alone
+        self.may_give_scalars = not is_attention and bool(call.layouts[0].ndim or not call.schema.is_view)
 
     def __call__(self, args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         Placing.calls += 1
@@ -105,7 +108,7 @@ class Placing:
                 x._value.memory.stage = stage_in(x._value.layout, stage.number).number  # type: ignore[union-attr]
             if isinstance(x, ShardedTensor):
                 x._value.memory.is_weight = of_weights
-        is_read_alone = not state.inside and node is None and (call.layouts[0].ndim or not call.schema.is_view)
+        is_read_alone = self.may_give_scalars and not state.inside and node is None
         return _with_scalars_everywhere(call, result) if is_read_alone else result
 
     def _stage(self, staged: list[Value], node: Any) -> Stage | None:

@@ -97,6 +97,23 @@ def _diverted(method, name):
     return call
 
 
+def _passing(method, name):
+    """A send or a receive. It may stay in flight while other groups' collectives run."""
+
+    def call(group, tensors, *args):
+        if not tensors[0].is_cuda:
+            return method(group, tensors, *args)
+        backend = group._get_backend(tensors[0].device)
+        assert isinstance(backend, Nccl), "gloo sends from the host only"
+        assert not graphs.is_capturing()
+        backend.is_connected = True
+        with _disable_current_modes():
+            work = getattr(backend, name)(list(map(_on_host, tensors)), *args)
+        return types.SimpleNamespace(wait=work.wait, tensors=tensors)
+
+    return call
+
+
 def _all_reduce(x, reduction, name):
     total = x.clone(memory_format=torch.contiguous_format)
     c10d._resolve_process_group(name).allreduce([total]).wait()
@@ -120,6 +137,8 @@ def install():
     for name, backends in _METHODS.items():
         if hasattr(dist.ProcessGroup, name):
             setattr(dist.ProcessGroup, name, _diverted(getattr(dist.ProcessGroup, name), backends))
+    for name in ("send", "recv"):
+        setattr(dist.ProcessGroup, name, _passing(getattr(dist.ProcessGroup, name), name))
     for name in ("shutdown", "abort"):
         setattr(dist.ProcessGroup, name, _shutting_down(getattr(dist.ProcessGroup, name), name == "shutdown"))
     _library.impl("all_reduce", _all_reduce, "CUDA")

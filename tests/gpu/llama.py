@@ -5,11 +5,12 @@ import copy
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hp
 from hp import P
 from tests.gpu.device import DEVICE
-from tests.gpu.oracle import STAGES, assert_close
+from tests.gpu.oracle import STAGES, assert_close, randn
 
 WORDS, WIDTH, HEADS, LENGTH = 96, 128, 4, 24
 MEGATRON = {r"\.(q|k|v|gate|up)\.|embed|head": P("y"), r"\.(out|down)\.": P(None, "y")}
@@ -83,3 +84,21 @@ def assert_trains(mesh, stage, steps=3, dtype=None, **options):
     assert_close(got, train(plain, plain, data, lambda x: x, dtype), 4e-2 if dtype else None)
     assert not log.fallbacks
     return forward
+
+
+def assert_pipelines(mesh, schedule="1f1b"):
+    """With stages along "x", and tensor parallelism along "y"."""
+    torch.manual_seed(0)
+    plain, data = Llama(layers=2).to(DEVICE), batches(3)
+    model = copy.deepcopy(plain)
+    hp.distribute_module(model, mesh, hp.stages(model, mesh, "x", MEGATRON))
+    got = hp.pipeline(model, schedule=schedule)(data), model(data[0])
+    want = torch.stack([plain(batch) for batch in data]), plain(data[0])
+    got[1].backward(), (want[0].sum() + want[1]).backward()
+    assert_close([got, [x.grad for x in model.parameters()]], [want, [x.grad for x in plain.parameters()]])
+    x = hp.distribute(randn(2, HEADS, LENGTH, 32), mesh, P(on={"x": 0}))
+    torch.manual_seed(1)
+    got = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), torch.rand(2, device=DEVICE)
+    torch.manual_seed(1)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(got, (F.scaled_dot_product_attention(*[hp.gather(x)] * 3, dropout_p=0.5), torch.rand_like(got[1])))

@@ -101,7 +101,7 @@ def one_raises(mesh):
 
 
 def main(start, folder, what):
-    warnings.filterwarnings("error", "hp.jit")
+    warnings.filterwarnings("error", "hp.(jit|pipeline)")
     torch.manual_seed(0)
     shares_a_gpu = start == "gloo" and DEVICE == "cuda"
     if start not in ("hp", "cpu-first"):
@@ -116,6 +116,7 @@ def main(start, folder, what):
     if what == "raise":
         one_raises(mesh)
     if what == "all":
+        llama.assert_pipelines(mesh)
         moves(mesh)
         if has_graphs := DEVICE == "cuda" and not shares_a_gpu:
             one_fails_to_capture(mesh)

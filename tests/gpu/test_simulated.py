@@ -138,3 +138,7 @@ def test_a_second_backward_sends_in_an_order_that_unrelated_ops_do_not_change():
 
     first, *others = map(sent, (0, 1, 7, 1000))
     assert first and all(other == first for other in others)
+
+
+def test_a_pipeline():
+    llama.assert_pipelines(hp.Mesh((2, 2), ("x", "y"), device=DEVICE), "zero_bubble")

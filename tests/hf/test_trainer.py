@@ -19,6 +19,7 @@ import trl
 
 import hp
 from hp import P, ShardingError
+from hp.transforms.pipeline.running import Running
 from tests.helpers import assert_equal
 from tests.hf.families import WORDS, build, mesh, sharded, tensor_parallel
 
@@ -120,6 +121,36 @@ def test_training_and_metrics_are_those_of_one_process(backend, tmp_path):
 def test_each_kind_of_parallelism(place, spec, tmp_path):
     options = dict(gradient_accumulation_steps=2, num_train_epochs=1, train_sampling_strategy="group_by_length")
     compare(build(LLAMA), tmp_path, options, place, spec)
+
+
+def with_stages(model):
+    grid = hp.Mesh((2, 2), ("pp", "dp"))
+    return hp.distribute_module(model, grid, hp.stages(model, grid, "pp", hp.fsdp(model, "dp")))
+
+
+def test_a_staged_model(backend, tmp_path):
+    options = dict(gradient_accumulation_steps=2, num_train_epochs=1, eval_strategy="epoch", save_strategy="epoch")
+    parts = dict(eval_dataset=examples(5), compute_metrics=accuracy)
+    compare(build("GPT2LMHeadModel"), tmp_path, options, with_stages, **parts)
+
+
+def test_a_staged_model_that_is_jitted_accumulates_in_a_pipeline(backend, tmp_path):
+    collator = hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False, pad_to_multiple_of=8)
+    options = dict(gradient_accumulation_steps=2, label_smoothing_factor=0.1)
+    train = lambda plain: compare(
+        plain,
+        tmp_path,
+        options,
+        lambda model: hp.jit(with_stages(model)),
+        train_dataset=examples(12),
+        data_collator=collator,
+    )
+    with mock.patch.object(Running, "run", autospec=True, side_effect=Running.run) as run:
+        train(build(LLAMA))
+    assert [len(call.args[0].given) for call in run.mock_calls] == [2, 1, 2, 1]
+    if backend == "simulated":
+        with pytest.warns(UserWarning, match='as a plain loop.*rng="sharded"'):
+            train(build(LLAMA, attention_dropout=0.1))
 
 
 def test_a_jitted_model_is_replayed(tmp_path):

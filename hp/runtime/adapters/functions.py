@@ -1,11 +1,13 @@
 """torch functions that go wrong on a tensor subclass before they reach dispatch."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hp.compat import patches, private
 from hp.errors import ShardingError, user_line
@@ -113,7 +115,11 @@ def _attention(
         if rows.dims[0].axes and attn_mask.shape[0] == rows.shape[0] > 1:
             split = Layout.replicated(rows.mesh, attn_mask.shape, torch.bool).with_dim(0, rows.dims[0])
             attn_mask = move(attn_mask, split, Request("hp.reshard"))
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    has_a_home = any(layout and layout.home for layout in (rows, layout_or_none(key), layout_or_none(value), now))
+    drops = has_a_home and (args[0] if args else kwargs.get("dropout_p"))
+    # Other stages' ranks must advance their generators too, and can't tell how far a fused kernel would.
+    with sdpa_kernel(SDPBackend.MATH) if drops else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
 
 
 def sync_batch_norm(apply: Any, *args: Any) -> torch.Tensor:

@@ -17,6 +17,7 @@ from hp.transforms.explain import Explaining
 from hp.transforms.jit.arguments import Description, modes
 from hp.transforms.jit.eagerly import Obstacle, Unreplayable
 from hp.transforms.jit.jitted import MOST_TRACES, Jitted
+from hp.transforms.jit.trace import first_line
 from hp.transforms.pipeline import ending
 from hp.transforms.pipeline.explaining import explained
 from hp.transforms.pipeline.microbatch import NO_STAGES, Unpipelinable, check_result
@@ -32,11 +33,11 @@ _WARNING = (
 class Pipeline(Jitted):
     """What `pipeline` returns. To jit's cache of traces, it is a function of the list of microbatches."""
 
-    def __init__(self, fn: Callable[..., Any], schedule: str) -> None:
+    def __init__(self, fn: Callable[..., Any], schedule: str, refuses: bool = True) -> None:
         if not callable(fn):
             raise ShardingError(f"hp.pipeline takes a function, not {fn!r}. Pass its options by keyword.")
         super().__init__(fn, compile=False)
-        self._schedule, self._setbacks.warning = schedule, _WARNING
+        self._schedule, self._refuses, self._setbacks.warning = schedule, refuses, _WARNING
         self._summing = Jitted(ending.summing_gradients, compile=False)
         self._kinds: collections.deque[tuple[Any, list[Any], Traced]] = collections.deque(maxlen=MOST_TRACES)
         self._may_have_stages = True
@@ -100,6 +101,8 @@ class Pipeline(Jitted):
             undo()
             if isinstance(error, Unpipelinable):
                 return Obstacle(error.line, error.cause), lambda: None
+            if isinstance(error, ShardingError) and not self._refuses:
+                return Obstacle(first_line(self.__wrapped__), f"is refused ({error})"), lambda: None
             if not isinstance(error, Unreplayable):
                 raise
             return error.obstacle, lambda: None
