@@ -14,13 +14,9 @@ import torch.distributed as dist
 from benchmarks import blocks, harness, pipelines, small
 
 
-def training() -> Any:
-    """Only these suites, and those of `experts`, need transformers."""
-    return importlib.import_module("benchmarks.training")
-
-
-def experts() -> Any:
-    return importlib.import_module("benchmarks.experts")
+def later(name: str) -> Any:
+    """A module of suites that need transformers."""
+    return importlib.import_module(f"benchmarks.{name}")
 
 
 EAGER = ["hand", "DTensor", "hp eager", "hp jit"]
@@ -34,18 +30,20 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "medium": (2, True, lambda: blocks.run("medium", EAGER, 20, "cpu", True)),
     "medium-alone": (2, False, lambda: blocks.run("medium", EAGER, 20, "cpu", False)),
     "simulated": (4, False, lambda: blocks.run("medium", ["plain", "hp simulated"], 15, "cpu", False)),
-    "llama": (2, True, lambda: training().tensor_parallel(15)),
-    "decoding": (2, True, lambda: training().decoding(7)),
-    "experts-small": (2, True, lambda: experts().run("small", 40)),
-    "experts": (2, True, lambda: experts().run("medium", 15)),
+    "llama": (2, True, lambda: later("training").tensor_parallel(15)),
+    "decoding": (2, True, lambda: later("training").decoding(7)),
+    "experts-small": (2, True, lambda: later("experts").run("small", 40)),
+    "experts": (2, True, lambda: later("experts").run("medium", 15)),
     "pipeline-small": (2, True, lambda: pipelines.run("small", 40)),
     "pipeline": (2, True, lambda: pipelines.run("medium", 20)),
-    "deep": (2, True, lambda: training().data_parallel("deep", 30)),
-    "wide": (2, True, lambda: training().data_parallel("wide", 15)),
-    "deep-memory": (2, True, lambda: training().peak_memory("deep")),
-    "wide-memory": (2, True, lambda: training().peak_memory("wide")),
-    "shapes": (2, True, lambda: training().new_shapes()),
-    "long": (2, False, lambda: training().long_run(600)),
+    "deep": (2, True, lambda: later("training").data_parallel("deep", 30)),
+    "wide": (2, True, lambda: later("training").data_parallel("wide", 15)),
+    "deep-memory": (2, True, lambda: later("training").peak_memory("deep")),
+    "wide-memory": (2, True, lambda: later("training").peak_memory("wide")),
+    "shapes": (2, True, lambda: later("training").new_shapes()),
+    "long": (2, False, lambda: later("training").long_run(600)),
+    "published": (1, False, lambda: later("published").run()),
+    "predictions": (2, True, lambda: later("predictions").run(15)),
     "gpu": (8, False, lambda: blocks.run("8b", ALL, 20, "cuda", False)),
     # These two only show that the benchmark runs.
     "gpu-short": (8, False, lambda: blocks.run("8b, 2 layers", [*EAGER, "hp compiled"], 10, "cuda", False)),

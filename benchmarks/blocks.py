@@ -56,9 +56,8 @@ def all_reduced(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def run(size: str, names: list[str], rounds: int, device: str, checked: bool) -> None:
-    layers, batch, length, width, head, hidden = SIZES[size]
-    torch.backends.cuda.enable_flash_sdp(device != "cpu")  # DTensor has no rule for the CPU's kernel
+def inputs(size: str, device: str) -> tuple[Weights, torch.Tensor]:
+    layers, batch, length, width, _, hidden = SIZES[size]
     torch.manual_seed(0)
     like: Any = {"device": device, "dtype": torch.float32 if device == "cpu" else torch.bfloat16}
     shapes = dict.fromkeys(CUT, (width, width)) | {
@@ -72,8 +71,25 @@ def run(size: str, names: list[str], rounds: int, device: str, checked: bool) ->
         for name, shape in shapes.items()
     }
     full |= {f"{i}.norm{n}": torch.ones(width, **like) for i in range(layers) for n in (1, 2)}
-    x, model = torch.randn(batch, length, width, **like), functools.partial(loss, head)
-    cuts, ranks = {name: CUT.get(name.split(".")[1]) for name in full}, dist.get_world_size()
+    return full, torch.randn(batch, length, width, **like)
+
+
+def cuts_of(weights: Weights) -> dict[str, int | None]:
+    return {name: CUT.get(name.split(".")[1]) for name in weights}
+
+
+def with_hp(size: str, device: str, stage: Callable[..., Any], backend: str = "distributed") -> Call:
+    (full, x), model = inputs(size, device), functools.partial(loss, SIZES[size][4])
+    mesh = hp.Mesh((dist.get_world_size(),), ("tp",), device=device, backend=backend)
+    specs = {name: hp.P() if cut is None else hp.P(*[None] * cut, "tp") for name, cut in cuts_of(full).items()}
+    step = stage(hp.shard(mesh, (specs, hp.P()), (specs, hp.P()))(torch.func.grad_and_value(model)))
+    return functools.partial(step, *hp.distribute((full, x), mesh, (specs, hp.P())))
+
+
+def run(size: str, names: list[str], rounds: int, device: str, checked: bool) -> None:
+    torch.backends.cuda.enable_flash_sdp(device != "cpu")  # DTensor has no rule for the CPU's kernel
+    (full, x), model = inputs(size, device), functools.partial(loss, SIZES[size][4])
+    cuts, ranks, ours = cuts_of(full), dist.get_world_size(), functools.partial(with_hp, size, device)
     mine = lambda name, w: w if cuts[name] is None else w.chunk(ranks, cuts[name])[dist.get_rank()].contiguous()
 
     def by_autograd(fn: Callable[..., Any], place: Callable[..., Any], x: torch.Tensor) -> Call:
@@ -87,12 +103,6 @@ def run(size: str, names: list[str], rounds: int, device: str, checked: bool) ->
         )
         settle = lambda y: y.redistribute(placements=[Replicate()])
         return by_autograd(stage(lambda w, x: model(w, x, settle, settle)), place, place("x", x))
-
-    def ours(stage: Callable[..., Any], backend: str = "distributed") -> Call:
-        mesh = hp.Mesh((ranks,), ("tp",), device=device, backend=backend)
-        specs = {name: hp.P() if cut is None else hp.P(*[None] * cut, "tp") for name, cut in cuts.items()}
-        step = stage(hp.shard(mesh, (specs, hp.P()), (specs, hp.P()))(torch.func.grad_and_value(model)))
-        return functools.partial(step, *hp.distribute((full, x), mesh, (specs, hp.P())))
 
     traceable = megatron(lambda y: functional.all_reduce(y, "sum", dist.group.WORLD))
     builders: dict[str, Callable[[], Call]] = {

@@ -76,14 +76,18 @@ def stepping(module: Any, x: torch.Tensor, stage: Any = lambda step: step) -> Ca
     return step
 
 
+def tokens(size: str) -> torch.Tensor:
+    width, count = SIZES[size]
+    return torch.randn(dist.get_world_size(), count, width, generator=torch.Generator().manual_seed(1))
+
+
+def with_hp(size: str, stage: Any = lambda step: step) -> Call:
+    mesh, x = hp.Mesh((dist.get_world_size(),), ("ep",)), tokens(size)
+    split = hp.distribute_module(block(x.shape[2]), mesh, {r"experts\.": hp.P("ep")})
+    return stepping(split, hp.distribute(x, mesh, hp.P("ep")), stage)
+
+
 def run(size: str, rounds: int) -> None:
-    (width, tokens), mesh = SIZES[size], hp.Mesh((dist.get_world_size(),), ("ep",))
-    x = torch.randn(mesh.size, tokens, width, generator=torch.Generator().manual_seed(1))
-    split = lambda: hp.distribute_module(block(width), mesh, {r"experts\.": hp.P("ep")})
-    placed = hp.distribute(x, mesh, hp.P("ep"))
-    calls = {
-        "hand": by_hand(block(width), x),
-        "hp eager": stepping(split(), placed),
-        "hp jit": stepping(split(), placed, hp.jit),
-    }
-    race(f"Experts, {size}, {mesh.size} ranks", calls, rounds, stepping(block(width), x)(), atol=1e-2)
+    width, x = SIZES[size][0], tokens(size)
+    calls = {"hand": by_hand(block(width), x), "hp eager": with_hp(size), "hp jit": with_hp(size, hp.jit)}
+    race(f"Experts, {size}, {len(x)} ranks", calls, rounds, stepping(block(width), x)(), atol=1e-2)

@@ -43,11 +43,11 @@ def by_torch(model: Any, x: torch.Tensor, y: torch.Tensor) -> Call:
     return stepping(model, lambda: schedule.step(*[x] * (rank == 0), target=y))
 
 
-def by_hp(model: Any, microbatches: list[Any], schedule: str) -> Call:
+def pipelined(model: Any, microbatches: list[Any], schedule: str) -> Call:
     mesh = hp.Mesh((dist.get_world_size(),), ("pp",))
     hp.distribute_module(model, mesh, hp.stages(model, mesh, "pp"))
     run = hp.pipeline(lambda pair: F.mse_loss(model(pair[0]), pair[1]), schedule=schedule)
-    return stepping(model, lambda: run(microbatches))
+    return lambda: (model.zero_grad(), run(microbatches))
 
 
 def run(size: str, rounds: int) -> None:
@@ -55,6 +55,7 @@ def run(size: str, rounds: int) -> None:
     x, y = torch.randn(2, MICROBATCHES * ROWS, length, width, generator=torch.Generator().manual_seed(1))
     pairs, plain = list(zip(x.split(ROWS), y.split(ROWS))), encoder(layers, width)
     calls = {"torch 1f1b": by_torch(encoder(layers, width), x, y)}
-    calls |= {f"hp {name}": by_hp(encoder(layers, width), pairs, name) for name in ("1f1b", "zero_bubble")}
+    for name in ("1f1b", "zero_bubble"):
+        calls[f"hp {name}"] = stepping(model := encoder(layers, width), pipelined(model, pairs, name))
     want = stepping(plain, lambda: [F.mse_loss(plain(a), b).backward() for a, b in pairs])()
     race(f"Pipeline, {size}, {dist.get_world_size()} stages", calls, rounds, want)

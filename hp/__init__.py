@@ -28,6 +28,7 @@ from hp.runtime.place import (
 )
 from hp.runtime.record import record
 from hp.runtime.tensor import ShardedTensor
+from hp.timing.hardware import Hardware
 from hp.transforms.explain import explain
 from hp.transforms.infer import infer
 from hp.transforms.jit.jitted import jit
@@ -76,6 +77,7 @@ __all__ = [
     "stages",
     "pipeline",
     "explain",
+    "Hardware",
     "dims",
     "distribute",
     "from_callback",

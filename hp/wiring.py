@@ -11,9 +11,11 @@ from hp import ops
 from hp.compat import hugging_face, patches, private
 from hp.models import replace
 from hp.ops import rules, table
+from hp.planning import measuring
 from hp.runtime import dispatch, first_call, tensor
 from hp.runtime.adapters import flex, functions, one_hot, optimizers, sequences
 from hp.runtime.agreement import replicas
+from hp.timing import hardware
 from hp.transforms import control_flow, op_layouts
 from hp.transforms.jit import between_results
 from hp.transforms.shard_map import collectives, partly
@@ -40,6 +42,7 @@ def connect() -> None:
     tensor.ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
     private.hide_from_compiler(dispatch.dispatch)
     first_call.in_shard_map = partly.runner
+    hardware.measuring = measuring.measure
     for module in (functions, one_hot, sequences, between_results):
         tensor.OVERRIDES.update(module.OVERRIDES)
     for function in (torch.autograd.grad, torch.autograd.backward):

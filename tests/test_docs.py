@@ -18,8 +18,10 @@ LAYERS = [
     "ops",
     "runtime",
     "graph",
+    "timing",
     "transforms",
     "models",
+    "planning",
     "checkpoint display testing",
     "hf",
 ]

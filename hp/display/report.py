@@ -2,14 +2,12 @@
 
 import collections
 import dataclasses
-import linecache
-import os
 from collections.abc import Collection, Iterable, Iterator
 from html import escape
 from typing import NamedTuple
 
 from hp.display import timeline
-from hp.display.words import counted, size
+from hp.display.words import counted, size, source
 from hp.runtime.record import Collective
 from hp.transforms.explain import Explanation, Op
 
@@ -88,14 +86,6 @@ def _by_line(report: Explanation) -> dict[str, dict[str, Repeats]]:
     return lines
 
 
-def _source(where: str) -> tuple[str, str]:
-    """A short name for `file:line`, and the code there."""
-    path, _, number = where.rpartition(":")
-    name = "cell" if "ipykernel_" in path else os.path.basename(path)  # a cell's file is named by a hash
-    code = linecache.getline(path, int(number)).strip()
-    return f"{name}:{number}", code if len(code) <= 100 else code[:97] + "..."
-
-
 def _cost(ops: Iterable[Repeats]) -> int:
     return _total(c for repeats in ops for c in repeats.collectives)
 
@@ -116,7 +106,7 @@ def _op_rows(signature: str, repeats: Repeats) -> Iterator[Row]:
 def _rows(report: Explanation) -> Iterator[Row]:
     lines = sorted(_by_line(report).items(), key=lambda line: -_cost(line[1].values()))
     for where, ops in lines[:_MOST_LINES]:
-        yield Row(0, size(_cost(ops.values())), *_source(where))
+        yield Row(0, size(_cost(ops.values())), *source(where))
         ranked = sorted(ops.items(), key=lambda op: -_cost([op[1]]))
         loud = sum(bool(repeats.collectives) for repeats in ops.values())
         shown = min(_MOST_OPS, max(loud, 1)) if len(lines) > _MOST_LINES else _MOST_OPS

@@ -124,7 +124,7 @@ def packed(members: Sequence[Node]) -> Node:
         results=[result for node in members for result in node.results],
         kept=[copy for node in members for copy in node.kept],
         pinned=any(node.pinned for node in members),
-        kernels=[*sum(befores, []), Kernel(target, (sent,), {}, arrived, members[0].phase), *sum(afters, [])],
+        kernels=[*sum(befores, []), exchanges[0].replace(target=target, args=(sent,), out=arrived), *sum(afters, [])],
     )
 
 

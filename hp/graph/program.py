@@ -97,6 +97,9 @@ class Kernel:
     writes: tuple[Storage, ...] = ()
     pinned: bool = False  # it has an effect besides its results and writes
     recycles: bool = False  # it writes only to save memory: no alias waits to see that
+    # For the model of time:
+    line: str = ""
+    share: float = 1  # of its FLOPs that the busiest rank is expected to do
 
     @functools.cached_property
     def reads(self) -> list[Var]:

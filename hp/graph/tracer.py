@@ -259,7 +259,7 @@ class Tracer(private.QuickMode):
 
     def _emit(self, kernel: Kernel) -> None:
         if node := self.open or (self.nodes and self.nodes[-1]):  # Python may free memory between two ops
-            kernel.phase = node.phase
+            kernel.phase, kernel.line = node.phase, node.line
             node.kernels.append(kernel)
 
     # Moves

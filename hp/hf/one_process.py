@@ -99,11 +99,11 @@ class OneAccelerator(Accelerator):
     def loss_of(self, step: Callable[[], Any]) -> torch.Tensor:
         """The loss from which `step` would run backward. It runs none."""
         losses: list[torch.Tensor] = []
-        vars(self)["backward"] = lambda loss, **_: losses.append(loss)
+        self.backward = lambda loss, **_: losses.append(loss)
         try:
             step()
         finally:
-            del vars(self)["backward"]
+            del self.backward
         return sum(losses[1:], losses[0])
 
     def gather(self, tensor: Any) -> Any:

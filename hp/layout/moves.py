@@ -123,7 +123,7 @@ def send_for(source: Layout, target: Layout) -> Hop:
     ready = target.reduced.at(source.home) if scatters else source.reduced
     home = target.home if target.home and target.home.axis == axis else None
     lacking = [index for index in (home.indices if home else range(count)) if index not in senders]
-    pairs = tuple((min(senders, key=lambda sender: (index - sender) % count), index) for index in lacking)
+    pairs = tuple((source.home.nearest_before(index, count), index) for index in lacking)
     return Hop("permute" if home else "broadcast", (axis,), ready, ready.at(home), pairs)
 
 

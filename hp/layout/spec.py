@@ -113,6 +113,10 @@ class Home(NamedTuple):
         """As a spec has it."""
         return {self.axis: self.indices[0] if len(self.indices) == 1 else self.indices}
 
+    def nearest_before(self, index: int, count: int) -> int:
+        """Of its indices, the one from which `index` gets what lives here. The axis is a ring of `count`."""
+        return min(self.indices, key=lambda own: (index - own) % count)
+
     def __str__(self) -> str:
         return f"{self.axis}={','.join(map(str, self.indices))}"
 

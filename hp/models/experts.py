@@ -258,6 +258,8 @@ def _run_locally(blocks: _Blocks, experts: Dim, x: Tensor, routes: Tensor, run: 
     keys = numbers.flatten(2).where(ranks.flatten(2) == own[:, None], most)
     keys, pairs = (part[..., : count * min(k, most)] for part in keys.sort(stable=True))
     ends = (keys[:, :, None, :] <= torch.arange(most, device=x.device)[:, None]).sum(3)
+    if state.tracer:
+        state.tracer.policy.expects_rows(ends, k * most / experts.size / min(k, most))
     pairs = pairs.masked_fill(keys == most, count * k)
     index, shares = pairs // k, routes[..., k:].reshape(*routes.shape[:2], -1, 1)
     cuts = tuple(itertools.accumulate(experts[0].sizes))

@@ -9,6 +9,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
+from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout
 from hp.layout.moves import route, send_for
@@ -51,7 +52,8 @@ def _moved(value: Value, target: Layout, afresh: bool = True) -> Value:
             "Return it through out_specs."
         )
     if source.home and source.numel and not covers(source.home, target.home):
-        return _moved(_sent(value, target, remembers=bool(target.home) and not afresh), target)
+        is_shared = not afresh or private.current_node() is not None  # a gradient often goes several ways
+        return _moved(_sent(value, target, remembers=bool(target.home) and is_shared), target)
     settling, rest = route(source, target)
     if settling and value.origin and settling[-1].target is source.reduced and not value.known():
         if (parent := value.origin[0]).layout.numel <= source.numel:

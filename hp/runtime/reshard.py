@@ -8,7 +8,7 @@ import torch
 
 from hp.compat import private
 from hp.errors import ShardingError
-from hp.layout import Dim, Layout
+from hp.layout import Dim, Home, Layout
 from hp.layout.moves import Hop
 from hp.ops.operand import Operand
 from hp.runtime import aliasing
@@ -113,6 +113,15 @@ def _placed(plain: Value, target: Layout, src: int | None) -> Value:
     return Value(Operand(target, new.operand.stride, mesh.device), shards)
 
 
+def _for_gradient(source: Layout | None, grad: torch.Tensor, is_leaf: bool) -> Layout | None:
+    """What several stages have computed, as from a tied weight, needs its gradient on only one of them."""
+    now = layout_or_none(grad)
+    if source and source.home and now and now.home and now.home.axis == source.home.axis and not is_leaf:
+        index = source.home.nearest_before(now.home.indices[0], source.mesh.count([now.home.axis]))
+        source = source.at(Home(now.home.axis, (index,)))
+    return source and source.reduced
+
+
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(x: torch.Tensor, source: Layout | None, target: Layout | None, request: Request) -> torch.Tensor:
@@ -129,7 +138,7 @@ class _Move(torch.autograd.Function):
         if ctx.source and (now := layout_or_none(grad)) and now.mesh is not ctx.source.mesh:
             grad = move(grad, None, ctx.request)  # the gathered tensor was used on another mesh
         if state.sync or not (ctx.is_leaf and ctx.source):
-            grad = move(grad, ctx.source and ctx.source.reduced, ctx.request)
+            grad = move(grad, _for_gradient(ctx.source, grad, ctx.is_leaf), ctx.request)
         if ctx.is_leaf and not ctx.source:
             agree.on_gradient(ctx.target.mesh)
         return grad.to(ctx.device), None, None, None

@@ -61,9 +61,8 @@ def _meets(value: Value, home: Home) -> bool:
 
 
 def _nearest_before(stage: Stage, home: Home, mesh: Mesh) -> Stage:
-    """Of a home's indices, the one from which the stage gets what lives there."""
     count = mesh.count([home.axis])
-    number = stage.number - min((stage.number - index) % count for index in home.indices)
+    number = stage.number - (stage.number - home.nearest_before(stage.number, count)) % count
     return Stage(number, Home(home.axis, (number % count,)))
 
 

@@ -50,8 +50,11 @@ class Policy:
         """Where the stand-in for a tensor on `device` is."""
         return device
 
-    def call_jitted(self, run: Callable[[], Any]) -> Any:
+    def call_jitted(self, run: Callable[[], Any], compile: bool) -> Any:
         return run()
+
+    def expects_rows(self, ends: torch.Tensor, share: float) -> None:
+        """With balanced routing, that share of the rows that `ends` deals out to experts is in use."""
 
     def meets_a_pipeline(self) -> None:
         """One with stages is about to be traced as a plain loop."""

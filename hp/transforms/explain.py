@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,18 +12,23 @@ import torch
 from hp import trees
 from hp.compat import patches, private
 from hp.graph import lowering, memory, passes
-from hp.graph.graph import Graph, Kind, Move, Node
-from hp.graph.program import Kernel, Program, free
+from hp.graph.graph import Buffer, Graph, Kind, Move, Node
+from hp.graph.program import Kernel, Program, Var, free
 from hp.graph.stand_ins import StandIns
 from hp.layout import Coords, Layout, Mesh
 from hp.runtime.record import Collective
 from hp.runtime.tensor import ShardedTensor, layout_or_none, unwrap
+from hp.timing.clock import Timing, timing
+from hp.timing.hardware import Hardware, check_hardware
+from hp.timing.shares import share_of
+from hp.timing.work import Tasks, Work, dispatch, most_flops, works_of
 from hp.transforms.dry_steps import DrySteps
 from hp.transforms.guessing import Guessing
 from hp.transforms.jit.outputs import refreshed
 from hp.transforms.pipeline.schedules import Span
 
 _MOST_RANKS = 64  # whose memory is added up, on a simulated mesh
+_MOST_TIMED = 8  # likewise, among which the busiest is looked for
 
 
 @dataclasses.dataclass
@@ -46,6 +53,23 @@ class Timeline(NamedTuple):
     spans: list[Span]  # in units of one stage's forward
 
 
+@dataclasses.dataclass
+class Workload:
+    """For the model of time. Each part gives a rank's work for some of the call."""
+
+    parts: list[Callable[[Coords], Sequence[Work | Tasks]]] = dataclasses.field(default_factory=list)
+    ranks: Sequence[Coords] = ({},)
+    indices: int = 1  # along the stages' axis
+
+    @functools.cached_property
+    def works(self) -> list[Work | Tasks]:
+        """Those of the rank with the most FLOPs."""
+        return max(([work for part in self.parts for work in part(rank)] for rank in self.ranks), key=most_flops)
+
+    def __reduce__(self) -> Any:
+        return Workload, ([], ({},), self.indices), {"works": self.works}
+
+
 @dataclasses.dataclass(repr=False)
 class Explanation:
     collectives: list[Collective]
@@ -54,6 +78,21 @@ class Explanation:
     peak_bytes: int  # on the busiest rank, inputs included
     guessed: bool  # Python read numbers from tensors, and got made-up ones
     timelines: list[Timeline] = dataclasses.field(default_factory=list)
+    _workload: Workload = dataclasses.field(default_factory=Workload, compare=False)
+
+    @property
+    def flops(self) -> int:
+        """Those of the busiest rank, in products of matrices, convolutions and attention."""
+        return most_flops(self._workload.works)
+
+    def timing(self, hardware: Hardware) -> Timing:
+        """The predicted time, by source line, and split into compute, exposed traffic and pipeline bubble. Print it."""
+        check_hardware(hardware)
+        return timing(self._workload.works, self._workload.indices, hardware)
+
+    def seconds(self, hardware: Hardware) -> float:
+        """The predicted time of the whole call."""
+        return self.timing(hardware).seconds
 
     def __repr__(self) -> str:
         from hp.display import report
@@ -69,9 +108,10 @@ class Explanation:
 class Explaining(Guessing):
     name = "hp.explain"
 
-    def __init__(self) -> None:
+    def __init__(self, is_steady: bool = False) -> None:
+        """is_steady: count optimizers' state as made by an earlier step, whatever they have now."""
         super().__init__(2)
-        self.optimizers, self.tracer.stand_ins.notes_frees = DrySteps(self), True
+        self.optimizers, self.tracer.stand_ins.notes_frees = DrySteps(self, is_steady), True
         self.jitted: dict[int, Graph] = {}  # each stretch that jit would replay, by the position of its first node
         self.is_in_jit = self._has_stored_gradients = False
         self._start: int | None = None  # of the stretch under way
@@ -79,6 +119,10 @@ class Explaining(Guessing):
         self.timelines: list[Timeline] = []
         self._is_aside = False
         self._aside: set[Node] = set()  # traced for a pipeline, which tells what runs in their place
+        self._inserted: dict[Node, Callable[[Coords], Sequence[Work | Tasks]]] = {}
+        self.compiles_now = False  # the last jitted call was with compile=True
+        self._compiled: set[int] = set()  # of the stretches
+        self._filled: dict[Buffer, float] = {}
 
     @property
     def shows_eager_run(self) -> bool:  # type: ignore[override]
@@ -90,10 +134,19 @@ class Explaining(Guessing):
             self.guessed = before
         return number
 
-    def call_jitted(self, run: Callable[[], Any]) -> Any:
+    def expects_rows(self, ends: torch.Tensor, share: float) -> None:
+        self._filled[self.tracer.symbol(unwrap(ends)[0]).buffers[0]] = share
+
+    def note_shares(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            for kernel in node.kernels if (share := share_of(node, self._filled)) != 1 else ():
+                kernel.share = share
+
+    def call_jitted(self, run: Callable[[], Any], compile: bool) -> Any:
         if self.is_in_jit or self._is_aside or self.tracer.open or private.in_functorch():
             return run()
         self.end_stretch()
+        self.compiles_now = compile
         self.is_in_jit, self._start, first = True, len(self.tracer.nodes), private.next_sequence_nr()
         try:
             out = run()
@@ -133,12 +186,13 @@ class Explaining(Guessing):
             self._is_aside = False
             self._aside.update(self.tracer.nodes[start:])
 
-    def insert(self, collectives: list[Collective], kernels: list[Kernel]) -> None:
-        """These run next."""
+    def insert(self, collectives: list[Collective], kernels: list[Kernel], works: Callable[[Coords], Any]) -> None:
+        """These run next. The kernels are for the model of memory."""
         self.end_stretch()
         moves = {id(entry): Node(Kind.MOVE, Move((), entry), number=-1) for entry in collectives}
         self.tracer.nodes += [moves[id(entry)] for entry in collectives]
         self.tracer.nodes.append(Node(Kind.REQUEST, "hp.pipeline", sharded=False, kernels=kernels))
+        self._inserted[self.tracer.nodes[-1]] = works
 
     def end_stretch(self, made: list[torch.Tensor] | None = None) -> None:
         """`made` has the results, if a call ends with it."""
@@ -153,29 +207,44 @@ class Explaining(Guessing):
             held = [symbol for symbol in symbols if any(var.storage not in freed for var in symbol.shards)]
             graph = Graph(graph.inputs, graph.nodes, [*graph.outputs, *held])
         self.jitted[start] = graph
+        if self.compiles_now:
+            self._compiled.add(start)
 
-    def as_run(self) -> tuple[list[Node], Program]:
-        """The nodes and kernels that would run: as traced, but for jitted calls, which go through jit's own passes."""
+    def as_run(self) -> tuple[list[Node], Program, list[Any]]:
+        """The nodes, kernels and a `Workload`'s parts. Those of jitted calls go through jit's own passes."""
         traced, position = self.tracer.nodes, 0
-        nodes, kernels = list[Node](), list[Kernel]()
+        nodes, kernels, parts = list[Node](), list[Kernel](), list[Any]()
+        self.note_shares(traced)
         for start, graph in [*self.jitted.items(), (len(traced), Graph((), (), ()))]:
             optimised, position, eager = passes.optimise(graph), start + len(graph.nodes), traced[position:start]
-            nodes += [*(node for node in eager if node not in self._aside), *optimised.nodes]
+            running = [node for node in eager if node not in self._aside]
+            nodes += [*running, *optimised.nodes]
             kernels += [k for node in eager for k in node.kernels if node not in self._aside or k.target is free]
-            kernels += _replayed(optimised, _frees(graph))
-        return nodes, Program(self.tracer.stand_ins.external, kernels, [])
+            for inserted, run in itertools.groupby(running, self._inserted.get):
+                parts.append(inserted or functools.partial(works_of, self.optimizers.steady(_dispatched(run))))
+            program = lowering.for_replay(lowering.simplified(lowered := lowering.lower(optimised)))
+            kernels += _replayed(program, lowered.outputs, _frees(graph))
+            is_compiled = start in self._compiled
+            parts.append(functools.partial(works_of, program.kernels, is_compiled=is_compiled, kept=program.outputs))
+        return nodes, Program([*self.tracer.stand_ins.external, *self.optimizers.made], kernels, []), parts
+
+
+def _dispatched(nodes: Iterable[Node]) -> Iterator[Kernel]:
+    for node in nodes:
+        if node.sharded and node.number >= 0:
+            yield Kernel(dispatch, (), line=node.line)
+        yield from node.kernels
 
 
 def _frees(graph: Graph) -> list[Kernel]:
     return [kernel for node in graph.nodes for kernel in node.kernels if kernel.target is free]
 
 
-def _replayed(graph: Graph, frees: list[Kernel]) -> list[Kernel]:
+def _replayed(program: Program, traced: list[Var], frees: list[Kernel]) -> list[Kernel]:
     """A replay's results may lie in other memory than was traced, so it ends by trading the one for the other."""
-    traced = lowering.lower(graph)
-    program = memory.with_frees(lowering.for_replay(lowering.simplified(traced)), [k.args[0] for k in frees])
+    program = memory.with_frees(program, [kernel.args[0] for kernel in frees])
     own = {var.storage for var in program.outputs} - {var.storage for var in program.inputs}
-    trade = [*(Kernel(free, (storage,)) for storage in own), Kernel(None, (), out=traced.outputs)]
+    trade = [*(Kernel(free, (storage,)) for storage in own), Kernel(None, (), out=traced)]
     return [*program.kernels, *trade, *frees]
 
 
@@ -184,7 +253,7 @@ def _layouts(symbols: Any) -> tuple[Layout, ...]:
 
 
 def _explanation(policy: Explaining) -> Explanation:
-    nodes, program = policy.as_run()
+    nodes, program, parts = policy.as_run()
     by_op: dict[int, list[Collective]] = {}
     for node in nodes:
         if node.collective:
@@ -195,11 +264,11 @@ def _explanation(policy: Explaining) -> Explanation:
         if n.sharded and (n.kind is Kind.OP or (n.kind is Kind.REQUEST and n.results))
     ]
     layouts = [layout for op in ops for layout in op.in_layouts + op.out_layouts]
-    collectives, peak = (
-        [node.collective for node in nodes if node.collective],
-        memory.peak_bytes(program, _ranks(layouts)),
-    )
-    return Explanation(collectives, policy.tracer.log.fallbacks, ops, peak, policy.guessed, policy.timelines)
+    collectives, peak = [n.collective for n in nodes if n.collective], memory.peak_bytes(program, _ranks(layouts))
+    own: Any = layouts[0].mesh.local_coords if layouts else [{}]
+    indices = max((layout.mesh.count([layout.home.axis]) for layout in layouts if layout.home), default=1)
+    workload = Workload(parts, own if len(own) <= _MOST_TIMED else [own[0], own[-1]], indices)
+    return Explanation(collectives, policy.tracer.log.fallbacks, ops, peak, policy.guessed, policy.timelines, workload)
 
 
 def _ranks(layouts: list[Layout]) -> list[Coords]:
@@ -228,9 +297,12 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     >>> [(c.kind, c.nbytes) for c in report.collectives], report.fallbacks, report.peak_bytes
     ([('all_reduce', 8190)], [], 16384)
 
-    Print the result, or show it in a notebook.
+    Print the result, or show it in a notebook. It also has `.flops`, `.seconds(hardware)` and `.timing(hardware)`.
     """
-    policy = Explaining()
+    return explained_by(Explaining(), fn, args, kwargs)
+
+
+def explained_by(policy: Explaining, fn: Callable[..., Any], args: Any, kwargs: Any) -> Explanation:
     stand_ins = policy.tracer.stand_ins
     given = [leaf if isinstance(leaf, Layout) else layout_or_none(leaf) for leaf in trees.leaves((args, kwargs))]
     if isinstance(mesh := next((layout.mesh for layout in given if layout), getattr(fn, "mesh", None)), Mesh):

@@ -28,6 +28,30 @@ def test_only_activations_their_gradients_and_one_sum_for_a_tied_weight_cross_st
     assert [(c.kind, c.nbytes) for c in log.collectives if c.kind != "permute"] == [("broadcast", 5 * 4)]
 
 
+def test_sequence_parallelism_sends_each_ranks_own_positions_once():
+    model, mesh = families.build("Qwen2ForCausalLM", num_hidden_layers=3), hp.Mesh((3, 2), ("pp", "tp"))
+    plan = hp.stages(model, mesh, "pp", hp.tp_plan(model, "tp"), starts=["model.layers.1", "model.layers.2"])
+    hp.distribute_module(model, mesh, plan, outputs={r"(embed_tokens|o_proj|down_proj)$": P(None, "tp"), "norm$": P()})
+    _, log = traffic(hp.pipeline(lambda ids: model(ids, labels=ids).loss), torch.ones(5, 1, 8, dtype=torch.long))
+    assert sends(log) == {4 * 32 * 4: 5 * 2 * 2, hp.layout_of(model.lm_head.weight).shard_bytes: 2}
+
+
+def test_weights_are_cast_once_a_step():
+    def casts(count):
+        model, mesh = stack(), four()
+        hp.distribute_module(model, mesh, hp.stages(model, mesh, "pp"), param_dtype=torch.bfloat16)
+        run, micros = hp.pipeline(lambda x: squares(model, x)), [x.bfloat16() for x in rows([2] * count)]
+        run(micros)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            run(micros)
+        return sum(
+            e.name == "aten::_to_copy" and e.input_shapes[0] == [12, 6] and e.input_dtypes[0] == "float"
+            for e in profile.events()
+        )
+
+    assert casts(5) == casts(1) == 4
+
+
 def test_outside_a_pipeline_weights_stay(backend):
     model = staged(families.build("GPT2LMHeadModel", num_hidden_layers=4), four())
     with torch.no_grad():

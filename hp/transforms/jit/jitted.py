@@ -106,7 +106,7 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         eager = functools.partial(self.__wrapped__, *args, **kwargs)
         if state.tracer:
-            return state.tracer.policy.call_jitted(eager)
+            return state.tracer.policy.call_jitted(eager, self._compile)
         if state.manual or private.in_functorch() or private.in_forward_ad():
             cause = "calls it under torch.func or shard_map, which must see each op"
             return self._run_eagerly(eager, Obstacle(user_line(), cause))

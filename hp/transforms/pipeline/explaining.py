@@ -9,17 +9,18 @@ import torch
 
 from hp.graph import lowering, memory
 from hp.graph.program import Kernel, Program, Storage, Var, free
-from hp.graph.tracer import Tracer
 from hp.layout import Coords, Home
 from hp.runtime.context import requested
 from hp.runtime.tensor import wrap
 from hp.runtime.value import blank
+from hp.timing.work import Tasks, Turn, Work, works_of
 from hp.transforms.explain import Explaining, Timeline
 from hp.transforms.jit.arguments import Description, signature
 from hp.transforms.jit.jitted import Jitted
 from hp.transforms.jit.trace import first_line
 from hp.transforms.pipeline import ending, microbatch
 from hp.transforms.pipeline.microbatch import NO_STAGES, REQUEST, Unpipelinable
+from hp.transforms.pipeline.schedules import needed_by
 from hp.transforms.pipeline.step import Split, Step, Task
 
 
@@ -33,7 +34,7 @@ def explained(
         except Unpipelinable:
             return None
     totals = {total: _new(total.operand) for total in step.totals}
-    policy.insert(step.collectives, _held_meanwhile(step))
+    policy.insert(step.collectives, _held_meanwhile(step), functools.partial(_works, step, policy.compiles_now))
     policy.timelines.append(Timeline(schedule or "forward only", step.axis, step.ranks, step.stages, step.spans))
     results = [_new(split.result.moved(split.result.layout)) for split in step.splits]
     ending.store_gradients(totals, step.leaves, summing)
@@ -49,19 +50,39 @@ def _splits(policy: Explaining, fn: Callable[..., Any], micros: Sequence[Any]) -
     for micro in micros:
         given = Description(micro)
         if (key := (*given.key, *signature(given.tensors, False))) not in known:
-            known[key] = _split(policy.tracer, fn, micro, given.tensors)
+            known[key] = _split(policy, fn, micro, given.tensors)
         splits.append(known[key])
     return splits
 
 
-def _split(tracer: Tracer, fn: Callable[..., Any], micro: Any, tensors: list[torch.Tensor]) -> Split:
+def _split(policy: Explaining, fn: Callable[..., Any], micro: Any, tensors: list[torch.Tensor]) -> Split:
+    tracer = policy.tracer
     own, start = set(map(tracer.symbol, tensors)), len(tracer.nodes)
     with microbatch.tracing_one():
         microbatch.check_result(out := fn(micro))
         if not any(symbol.home for node in tracer.nodes[start:] for symbol in node.reads):
             raise Unpipelinable(first_line(fn), NO_STAGES)
         traced = microbatch.finished(tracer, start, out, lambda _: out.backward(), lambda s: None if s in own else s)
+    policy.note_shares(traced.graph.nodes)
     return Split(traced, first_line(fn))
+
+
+def _works(step: Step, is_compiled: bool, rank: Coords) -> list[Work | Tasks]:
+    """For the model of time."""
+
+    def of_task(task: Task) -> list[Work]:
+        program = lowering.for_replay(task.program)
+        return works_of(program.kernels, rank, is_compiled, program.outputs)
+
+    tasks = {(split, *key): task for split in step.kinds for key, task in step.tasks[split][1].items()}
+    position: dict[Any, int] = {span.entry: k for k, span in enumerate(step.spans)}
+    turns = []
+    for entry in position:
+        task, after = (step.splits[entry.microbatch], entry.stage, entry.kind), needed_by(entry, step.stages)
+        turns.append(Turn(entry.stage % step.ranks, task, position.get(after)))
+    works: Any = {key: of_task(task) for key, task in tasks.items()}
+    sends: Any = {key: [parcel.hop for parcel in task.sends] for key, task in tasks.items()}
+    return [*of_task(step.once), Tasks(turns, works, sends)]
 
 
 def _held_meanwhile(step: Step) -> list[Kernel]:

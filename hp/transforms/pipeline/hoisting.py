@@ -1,7 +1,9 @@
-"""Collectives that every microbatch would repeat run once a step: gathers of weights, and sends of borrowed ones."""
+"""What every microbatch would repeat runs once a step: casts and gathers of weights, and sends of borrowed ones."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from hp.graph.graph import Buffer, Kind, Node, Symbol
 from hp.graph.passes.reuse import elements_of
@@ -10,16 +12,22 @@ from hp.graph.program import Var, mapped
 
 class Hoisted(NamedTuple):
     name: Hashable  # equal for those that bring the same elements, also in other traces
-    nodes: list[Node]  # the collective, after all that leads to it
+    nodes: list[Node]  # the node, after all that leads to it
     arrived: list[Var]
 
 
-def _is_worth_it(node: Node) -> bool:
+def _narrows(node: Node) -> bool:
+    if node.op is not torch.ops.aten._to_copy.default or node.kind is not Kind.OP or node.moved or not node.sharded:
+        return False
+    return node.results[0].shards[0].dtype.itemsize < node.operands[0].shards[0].dtype.itemsize
+
+
+def _gathers(node: Node) -> bool:
     return bool(node.collective) and (node.op.hops[0].kind == "all_gather" or node.op.hops[0].is_send)
 
 
 def taken_out(nodes: Sequence[Node], shared: Mapping[Symbol, Hashable]) -> tuple[dict[Node, Hoisted], list[Node]]:
-    """The nodes again, of which some now find a collective's result among their inputs. The dict has those."""
+    """The nodes again, of which some now find their result among their inputs. The dict has those."""
     written = {buffer for node in nodes for buffer in node.writes}
     names = {symbol: name for symbol, name in shared.items() if written.isdisjoint(symbol.buffers)}
     owners: dict[Buffer, Hashable] = {symbol.buffers[0]: name for symbol, name in names.items()}
@@ -33,7 +41,10 @@ def taken_out(nodes: Sequence[Node], shared: Mapping[Symbol, Hashable]) -> tuple
             for k, symbol in enumerate(made):
                 names[symbol], leading[symbol] = (name, k), [*way, node]
                 owners.setdefault(symbol.buffers[0], names[symbol])
-            if _is_worth_it(node):
+            if _narrows(node):
+                stand_in = node.replace(op="hoisted", args=(), reads=[], kernels=[])
+                hoisted[stand_in], node = Hoisted(name, [*way, node], list(node.results[0].shards)), stand_in
+            elif _gathers(node):
                 _, exchange, after = node.around_exchange()
                 if not isinstance((elements := elements_of(node))[0], Symbol):  # so that a transpose is the same
                     name = owners.get(node.reads[0].buffers[0], name), elements

@@ -135,6 +135,8 @@ class _Sums:
         if any(self.last_write.get(buffer, -1) > self.position[node] for buffer in buffers):
             return [symbol]
         parts = [part for operand in node.operands for part in self.parts(operand)]
+        if len(parts) == 1:  # the total widens it as it adds
+            return parts
         return parts if any(part.home != symbol.home for part in parts) else [symbol]
 
 

@@ -17,6 +17,7 @@ import torch
 from hp.graph.graph import Buffer, Graph, Kind, Node, Symbol
 from hp.graph.program import Kernel, Var
 from hp.layout import Home
+from hp.layout.moves import Hop
 from hp.layout.spec import common_home
 from hp.ops.operand import dense_strides
 from hp.runtime.record import Collective
@@ -33,6 +34,7 @@ class Parcel(NamedTuple):
     sent: Sequence[Var]
     arrived: Sequence[Var]
     entry: Collective
+    hop: Hop
 
 
 @dataclasses.dataclass(eq=False)
@@ -137,7 +139,7 @@ class Cutter:
             sent = [var.apart(stride=dense_strides(var.shape), signed=False) for var in sources]
             entry = dataclasses.replace(node.op.collective, kind="permute", home=Home(self.axis, (receiver,)))
             sending = node.replace(op="send", results=[], kept=[], kernels=copying(sent))
-            yield (work := Work(sending, sender, sends=Parcel(receiver, sent, exchange.outs, entry)))
+            yield (work := Work(sending, sender, sends=Parcel(receiver, sent, exchange.outs, entry, hop)))
             yield Work(node.replace(op="receive", args=(), reads=[], kernels=after), receiver, sender=work)
 
     def _give_turns(self, works: Sequence[Work]) -> None:

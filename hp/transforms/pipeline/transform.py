@@ -72,8 +72,9 @@ class Pipeline(Jitted):
             placed = Placing.calls
             with no_sync() if k + 1 < len(micros) else contextlib.nullcontext():
                 check_result(out := self.__wrapped__(micro))
-                self._may_have_stages = Placing.calls != placed
-                if self._may_have_stages and state.tracer:
+                if not state.tracer:
+                    self._may_have_stages = Placing.calls != placed
+                elif Placing.calls != placed:
                     state.tracer.policy.meets_a_pipeline()
                 if torch.is_grad_enabled():
                     out.backward()
