@@ -13,6 +13,8 @@ from hp.models.plans import fsdp, tp_plan
 from hp.models.stages import stages
 from hp.ops.factors import Factors, dims
 from hp.ops.table import rule
+from hp.planning.auto import auto
+from hp.planning.choice import Choice
 from hp.runtime.adapters.one_hot import one_hot
 from hp.runtime.gradients import no_sync
 from hp.runtime.parts import from_parts
@@ -78,6 +80,8 @@ __all__ = [
     "pipeline",
     "explain",
     "Hardware",
+    "auto",
+    "Choice",
     "dims",
     "distribute",
     "from_callback",

@@ -14,11 +14,12 @@ from hp.checkpoint import objects
 from hp.checkpoint.files import Damaged, Snapshot
 from hp.checkpoint.formats import open_checkpoint, open_with_adapters
 from hp.checkpoint.job import Job
-from hp.checkpoint.paths import Keys, has_state, is_data, label, without_jit
+from hp.checkpoint.paths import Keys, has_state, is_data, label
 from hp.checkpoint.reader import Reader
 from hp.compat import hugging_face
 from hp.errors import ShardingError, user_line
 from hp.layout import Layout, P
+from hp.transforms.jit.jitted import without_jit
 
 MOST_ATTEMPTS = 100
 

@@ -10,7 +10,6 @@ import torch
 from hp import trees
 from hp.errors import ShardingError
 from hp.layout import Layout
-from hp.transforms.jit import Jitted
 
 Keys = tuple[Any, ...]
 CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, collections.OrderedDict, collections.Counter)}
@@ -27,11 +26,6 @@ def dotted(keys: Keys) -> str:
 
 def has_state(node: Any) -> bool:
     return callable(getattr(node, "state_dict", None))
-
-
-def without_jit(node: Any) -> Any:
-    """A jitted module is saved and loaded as the module."""
-    return node.__wrapped__ if isinstance(node, Jitted) and isinstance(node.__wrapped__, torch.nn.Module) else node
 
 
 def is_data(node: Any) -> bool:

@@ -16,6 +16,7 @@ from hp.checkpoint.files import commit, remove, sync_file
 from hp.checkpoint.job import Job
 from hp.checkpoint.shards import Node, memory, serialized
 from hp.errors import ShardingError
+from hp.transforms.jit.jitted import without_jit
 
 
 def save(tree: Any, path: str | os.PathLike[str], *, format: str = "dcp") -> None:
@@ -34,7 +35,7 @@ def save(tree: Any, path: str | os.PathLike[str], *, format: str = "dcp") -> Non
     format: "safetensors" exports a module or a flat dict of tensors, to `path` if it ends in ".safetensors", and else
         to a folder. For a model of transformers or peft, the folder is what its `save_pretrained` writes.
     """
-    tree = paths.without_jit(tree)
+    tree = without_jit(tree)
     job, path = Job(tree, everyone=True), os.path.expanduser(path)
     nodes: dict[str, Node] = {}
 

@@ -462,6 +462,29 @@ def swap(tensor: Any, new: Any) -> None:
 
 
 @contextlib.contextmanager
+def swapped(tensor: Any, new: Any) -> Iterator[None]:
+    """In the block, `tensor` has the contents of `new`, and no hooks."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+    def trade() -> None:
+        if tensor._backward_hooks is not None:
+            tensor._backward_hooks = None
+        if tensor._post_accumulate_grad_hooks is not None:
+            tensor._post_accumulate_grad_hooks = None
+        swap(tensor, new)
+
+    trade()
+    try:
+        yield
+    finally:
+        trade()
+        if hooks[0] is not None:
+            tensor._backward_hooks = hooks[0]
+        if hooks[1] is not None:
+            tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+@contextlib.contextmanager
 def no_saved_tensor_hooks() -> Iterator[None]:
     """Hide a block from an enclosing activation checkpoint."""
     outer = []

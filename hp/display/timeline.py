@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hp.display import svg
 from hp.display.words import counted, printable
-from hp.transforms.explain import Timeline
+from hp.transforms.explaining import Timeline
 from hp.transforms.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS
 
 _MOST_ROWS = 8

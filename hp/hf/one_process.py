@@ -15,13 +15,13 @@ from accelerate import Accelerator
 from transformers.training_args import ParallelMode
 
 from hp import trees
-from hp.checkpoint.paths import without_jit
 from hp.hf.batches import Batches
 from hp.layout import Mesh
 from hp.layout.mesh import process
 from hp.runtime.gradients import no_sync
 from hp.runtime.place import gather
 from hp.runtime.tensor import layout_or_none
+from hp.transforms.jit.jitted import without_jit
 
 
 def _rank(mesh: Mesh) -> int:

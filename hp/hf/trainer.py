@@ -13,7 +13,6 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 from hp import trees
 from hp.checkpoint import load, save
 from hp.checkpoint.job import Job
-from hp.checkpoint.paths import without_jit
 from hp.errors import ShardingError
 from hp.hf.batches import Batches, finishing
 from hp.hf.one_process import OneAccelerator, arguments_for
@@ -21,6 +20,7 @@ from hp.layout import Mesh, P
 from hp.models.module import replicate_plain_tensors
 from hp.runtime.place import gather
 from hp.runtime.tensor import layout_or_none
+from hp.transforms.jit.jitted import without_jit
 from hp.transforms.pipeline.transform import Pipeline
 
 OPTIMIZER_FOLDER = "optimizer"  # in a checkpoint. It is what hp.save writes

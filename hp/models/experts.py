@@ -209,6 +209,18 @@ class Rows:
         return self.times(F.silu(gate) * linear * self.shares.to(gate.dtype), down.mT)
 
 
+class _SketchedRows(Rows):
+    """For the search for a plan: every row goes to the first expert, by ordinary ops whose rules it can probe."""
+
+    def times(self, x: Tensor, matrices: Tensor) -> Tensor:
+        assert state.tracer
+        state.tracer.policy.meets_experts(matrices)
+        return x.to(matrices.dtype) @ matrices[0]
+
+    def swiglu(self, up: Tensor, down: Tensor) -> Tensor:
+        return self.swiglu_in_steps(up, down)
+
+
 def through_experts(
     tokens: Tensor, choices: Tensor, shares: Tensor, weight: Tensor, run: Callable[[Rows], list[Tensor]]
 ) -> Tensor:
@@ -218,6 +230,10 @@ def through_experts(
     weight: any of the experts', whose first dim says which ranks have which.
     run: gives terms whose sum is the result of each row, times its share.
     """
+    if state.tracer and state.tracer.policy.sketches_experts:
+        inputs = tokens[:, None].expand(-1, choices.shape[1], -1).contiguous()
+        first, *others = run(_SketchedRows(inputs, shares[:, :, None], choices, (), Dim.whole(len(weight))))
+        return sum(others, first).sum(1).to(tokens.dtype)
     mesh = next(layout.mesh for layout in map(_layout, (weight, tokens)) if layout)
     experts = in_one_piece(_layout(weight).dims[0]) if _layout(weight) else Dim.whole(len(weight))
     given = _layout(tokens).dims[0] if _layout(tokens) else Dim.whole(len(tokens))

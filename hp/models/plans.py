@@ -34,6 +34,7 @@ _STYLES: dict[str, tuple[str | None, int]] = {
         (None, 1),
     ),
 }
+_REPLICATED = P()
 _LARGE = 1 << 23  # elements of a weight
 
 
@@ -58,6 +59,19 @@ def exactly(name: str) -> str:
     return f"^{re.escape(name)}$"
 
 
+def compact(specs: Mapping[str, P | None], usual: P | None = _REPLICATED) -> dict[str, P]:
+    """A short plan that gives these names their specs. Those with the usual one, or None, get no pattern."""
+    alike: dict[str, list[str]] = {}
+    for name in specs:
+        parts = (r"\d+" if part.isascii() and part.isdigit() else re.escape(part) for part in name.split("."))
+        alike.setdefault("^" + r"\.".join(parts) + "$", []).append(name)
+    plan: dict[str, P | None] = {}
+    for pattern, names in alike.items():
+        is_one = len(names) > 1 and len({specs[name] for name in names}) == 1
+        plan |= {pattern: specs[names[0]]} if is_one else {exactly(name): specs[name] for name in names}
+    return {pattern: spec for pattern, spec in plan.items() if spec is not None and spec is not usual}
+
+
 def tp_plan(module: nn.Module, axis: str) -> dict[str, P]:
     """A Hugging Face model's own tensor-parallel plan, over `axis`. Each expert is split as a dense MLP is.
 
@@ -79,7 +93,7 @@ def tp_plan(module: nn.Module, axis: str) -> dict[str, P]:
     if not styles and not experts:
         raise ShardingError(
             f"{type(module).__name__} has no tensor-parallel plan of its own (`_tp_plan`). "
-            f"Write one, such as {{r'up\\.weight$': hp.P({axis!r}), r'down\\.weight$': hp.P(None, {axis!r})}}."
+            "hp.auto(step, batch, mesh=mesh, module=model) finds a plan for any model."
         )
     if unknown := {pattern: style for pattern, style in styles.items() if style not in _STYLES}:
         raise ShardingError(
@@ -153,11 +167,13 @@ def fsdp(module: nn.Module, axis: str, plan: Mapping[str, P] | None = None) -> d
     """
     specs = specs_of(module, plan or {})
     stacks = {id(p) for part in module.modules() if hugging_face.is_experts(part) for p in part.parameters(False)}
-    split = {exactly(name): _also(specs[name], p.shape, axis, id(p) in stacks) for name, p in module.named_parameters()}
+    split = {
+        exactly(name): also_split(specs[name], p.shape, axis, id(p) in stacks) for name, p in module.named_parameters()
+    }
     return split | {pattern: spec for pattern, spec in (plan or {}).items() if pattern not in split}
 
 
-def _also(spec: P, shape: torch.Size, axis: str, is_stack_of_experts: bool) -> P:
+def also_split(spec: P, shape: torch.Size, axis: str | tuple[str, ...], is_stack_of_experts: bool) -> P:
     if not shape or set(axes_of(axis)) & set(spec.axes):
         return spec
     entries: list[Any] = [spec[d] for d in range(max(len(shape), len(spec)))]

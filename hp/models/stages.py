@@ -38,8 +38,11 @@ class _Piece(NamedTuple):
         return [self._replace(is_whole=False), *inner]
 
     def tensor_names(self) -> list[str]:
-        """A buffer with no parameter beside it, such as a rotary table, stays everywhere unless it has statistics."""
+        """A 0-d parameter stays everywhere, so that one rank may read it. So does a buffer with no parameter beside it,
+        such as a rotary table, unless it has statistics.
+        """
         named: list[Any] = list(self.module.named_parameters(self.name, self.is_whole, remove_duplicate=False))
+        named = [(name, x) for name, x in named if x.ndim]
         is_leaf = not private.children(self.module)
         if (named and (self.is_whole or is_leaf)) or hasattr(self.module, "running_mean"):
             named += self.module.named_buffers(self.name, self.is_whole, remove_duplicate=False)
@@ -110,6 +113,8 @@ def _check(module: nn.Module, mesh: Mesh, axis: str, per_rank: Any, starts: Any)
         raise ShardingError(f"per_rank must be an integer of at least 1, not {per_rank!r}.")
     if starts is None:
         return
+    if not isinstance(starts, Sequence):
+        raise ShardingError(f"starts is {starts!r}. Give a list of submodules' names.")
     known = dict(module.named_modules(remove_duplicate=False))
     if unknown := [start for start in starts if not isinstance(start, str) or start not in known]:
         raise ShardingError(
@@ -184,7 +189,7 @@ def _home(x: torch.Tensor) -> Home | None:
 
 
 def mark_stages(module: nn.Module) -> None:
-    """Number the parameters' stages, and hook the largest submodules that lie on one.
+    """Number the parameters' stages, and hook the submodules that lie on one.
 
     Without the hooks, what a block does before its first weight would run on the stage before, and be sent as well.
     """
@@ -205,6 +210,5 @@ def _hook(module: nn.Module) -> None:
         hooks = _Hooks(Stage(numbers.pop(), home))
         module.register_forward_pre_hook(hooks.enter, prepend=True)
         module.register_forward_hook(hooks.leave, always_call=True)
-    elif numbers:
-        for child in module.children():
-            _hook(child)
+    for child in module.children() if numbers else ():  # an activation checkpoint may call one of these alone
+        _hook(child)

@@ -25,6 +25,11 @@ def lend(x: Any, tracer: Any) -> None:
         x._loan.borrowers.add(id(tracer))
 
 
+def real_value(x: Any) -> Value:
+    """Of one that is lent."""
+    return x._loan.value
+
+
 def give_back(x: Any, tracer: Any) -> None:
     with _lock:
         if loan := vars(x).get("_loan"):

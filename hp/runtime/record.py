@@ -98,6 +98,17 @@ def _op_name() -> str:
 _warned: set[str] = set()
 
 
+@contextlib.contextmanager
+def unwarned() -> Iterator[None]:
+    """For layouts that are only being tried. A fallback that the user meets later is still warned of."""
+    before = set(_warned)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            yield
+    finally:
+        _warned.intersection_update(before)
+
+
 def note_fallback(op: Any, layouts: Collection[Layout], is_view: bool = False) -> None:
     """A view gathers when it is read, if ever, and strict=True judges that collective then."""
     name, operands = str(op), ", ".join(map(str, layouts))

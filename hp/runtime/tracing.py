@@ -21,6 +21,7 @@ class Policy:
     compiles = False  # whether the program goes to Inductor, and on a GPU into a CUDA graph
     shows_eager_run = False  # whether the trace must have the collectives of an eager run, since no pass will follow
     sees_all_stages = False  # whether it must have the kernels of other processes' stages too
+    sketches_experts = False  # whether a layer of experts is traced as a dense one of the same cost
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         """The values of `x`, which Python wants to read."""
@@ -55,6 +56,9 @@ class Policy:
 
     def expects_rows(self, ends: torch.Tensor, share: float) -> None:
         """With balanced routing, that share of the rows that `ends` deals out to experts is in use."""
+
+    def meets_experts(self, matrices: torch.Tensor) -> None:
+        """In such a sketch."""
 
     def meets_a_pipeline(self) -> None:
         """One with stages is about to be traced as a plain loop."""

@@ -42,9 +42,13 @@ class Transfer(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _spread(mesh: Mesh, axes: tuple[str, ...], ranks_per_host: int) -> tuple[int, int]:
     """The ranks of a group along these axes, and the hosts that they are on. Of the first group and the last."""
-    corners = dict.fromkeys(mesh.axis_names, 0), {axis: n - 1 for axis, n in zip(mesh.axis_names, mesh.shape)}
-    hosts = (len({mesh.rank_at(corner | at) // ranks_per_host for at in mesh.coords(axes)}) for corner in corners)
-    return mesh.count(axes), max(hosts)
+    offsets = [0]
+    for k, (axis, count) in enumerate(zip(mesh.axis_names, mesh.shape)):
+        if axis in axes:
+            stride = math.prod(mesh.shape[k + 1 :])
+            offsets = [offset + index * stride for offset in offsets for index in range(count)]
+    firsts = 0, mesh.size - 1 - offsets[-1]
+    return len(offsets), max(len({mesh.ranks[first + k] // ranks_per_host for k in offsets}) for first in firsts)
 
 
 def transfer(kind: str, mesh: Mesh, axes: tuple[str, ...], nbytes: float, hardware: Hardware) -> Transfer:

@@ -207,3 +207,14 @@ def test_torchs_causal_biases_are_heard(bias, keys):
     qkv = [torch.randn(2, 2, length, 8) for length in (6, keys, keys)]
     for run in (fn, hp.jit(fn)):
         assert_equal(run(*hp.distribute(qkv, square(), hp.P("x", None, "y"))), fn(*qkv))
+
+
+def test_key_heads_gradients_can_be_viewed_in_a_trace_when_a_group_spans_ranks():
+    def loss(q, kv):
+        q, kv = (x.unflatten(2, (-1, 4)).transpose(1, 2) for x in (q, kv))
+        return torch.nn.functional.scaled_dot_product_attention(q, kv, kv, enable_gqa=True).square().sum()
+
+    q, kv, mesh = torch.randn(2, 5, 16), torch.randn(2, 5, 8), hp.Mesh((4,), ("x",))
+    gradients = torch.func.grad(loss, (0, 1))
+    got = hp.jit(hp.shard(mesh, hp.P(None, None, "x"), None)(gradients))(q, kv)
+    torch.testing.assert_close(hp.gather(got), gradients(q, kv))

@@ -105,6 +105,11 @@ def test_stages_are_even_dealt_in_turn_or_named():
     assert homes(staged(uneven, hp.Mesh((2,), ("pp",)))) == [0, 1, 1, 1, 1]
 
 
+def test_a_0d_parameter_is_on_every_rank():
+    (plain := stack())[3].scale = nn.Parameter(torch.tensor(2.0))
+    assert not home(staged(plain, four())[3].scale)
+
+
 def test_tied_weights_stay_tied():
     model = staged(Tied(), four())
     assert model.first.weight is model.last.weight and home(model.first.weight) == {"pp": (0, 3)}
@@ -119,6 +124,7 @@ def test_tied_weights_stay_tied():
         (dict(starts=["2", "1", "3"]), "not the order"),
         (dict(starts=["1", "1", "3"]), "not the order"),
         (dict(starts=["0", "1", "3"]), "no parameters"),
+        (dict(starts=2), "Give a list"),
         (dict(starts=["1"]), "there are 4 stages"),
         (dict(plan={"weight": P("pp")}), "an axis of their own"),
     ],

@@ -19,6 +19,7 @@ from tests.pipeline.staged import (
     squares,
     stack,
     staged,
+    with_batch_norm,
     with_fsdp,
 )
 from tests.runtime.test_failures import error_of_rank_0
@@ -165,6 +166,50 @@ def test_what_cannot_overlap_runs_as_the_loop_and_says_so(backend):
     with pytest.warns(UserWarning, match="hp.pipeline runs .* as a plain loop, since .*test_training.py"):
         assert_as_the_loop(model, plain, rows([2, 2]), loss)
     assert seen[:2] == pytest.approx(seen[2:4]) and len(seen) == 8
+
+
+def test_a_buffer_that_one_kind_of_microbatch_writes_is_read_in_order_by_another():
+    def loss(model, x):
+        return squares(model, x) if len(x) == 4 else (model[3][0](x) * model[0][1].running_mean).sum()
+
+    model = staged(plain := with_batch_norm().double(), four())
+    with pytest.warns(UserWarning, match="plain loop.*writes to a tensor from outside"):
+        assert_as_the_loop(model, plain, rows([4, 3, 4, 3]), loss)
+    assert_as_the_loop(model, plain, rows([4, 5, 4, 5]))
+
+
+def test_odd_microbatches_and_losses(backend):
+    model, data = staged(plain := stack(8).double(), four()), rows()
+    assert_as_the_loop(model, plain, rows([2, 0, 2]), lambda model, x: model(x).sum())
+    assert_as_the_loop(model, plain, [0, 1], lambda model, k: squares(model, data[k]))
+    assert_as_the_loop(
+        model, plain, data, lambda model, x: squares(model, x) + sum(w.norm() for w in model.parameters())
+    )
+
+
+def test_gradients_of_another_dtype():
+    model, micros = staged(plain := stack().bfloat16(), four()), [x.bfloat16() for x in rows()]
+    for weight in (*model.parameters(), *plain.parameters()):
+        weight.grad_dtype = torch.float32
+    for _ in range(2):
+        hp.pipeline(lambda x: squares(model, x))(micros), plain_loop(plain, squares, micros)
+    assert_equal([x.grad for x in model.parameters()], [x.grad for x in plain.parameters()], rtol=0.02, atol=0.05)
+
+
+def test_a_lazy_conjugate_crosses_stages(backend):
+    plain = nn.Sequential(*(nn.Linear(6, 6, dtype=torch.cdouble) for _ in range(4)))
+    loss = lambda model, x: model[2:](model[:2](x.cdouble()).conj()).abs().mean()
+    assert_as_the_loop(model := staged(plain, four()), plain, micros := rows(), loss)
+    loss(model, micros[0]).backward(), loss(plain, micros[0]).backward()
+    assert_same_state(model, plain)
+
+
+def test_plain_labels_that_only_the_last_stage_reads_are_compared_alike_on_all(gloo):
+    model, x, y = staged(plain := stack().double(), four()), rows()[0], torch.arange(4)
+    loss = lambda model, x, y: nn.functional.cross_entropy(model(x), y)
+    hp.jit(lambda x, y: loss(model, x, y).backward())(x, y), hp.jit(loss)(model, x, y).backward()
+    (2 * loss(plain, x, y)).backward()
+    assert_same_state(model, plain)
 
 
 def test_changes_between_steps_are_seen():

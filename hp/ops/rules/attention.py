@@ -297,7 +297,8 @@ def attention_backward(*, op: Op, bound: Kwargs, out: Any) -> Plan | Steps | Non
             for i, layout in enumerate(outs):
                 grads[i] = layout and grads[i].to(layout.dtype)
         for i in (1, 2) if split.picks else ():
-            zeros = grads[i].new_zeros(outs[i].local_shape(here.coords))
+            shape = outs[i].local_shape(here.coords)
+            zeros = grads[i].new_empty_strided(shape, _strides_like(out[i], shape)).zero_()
             grads[i] = zeros.index_add_(1, split.picked(here.coords, zeros.device), grads[i])
         return grads
 

@@ -18,7 +18,7 @@ def quick_path(call: Call, kernel: Callable[..., Any], finish: Finish, usual: Ru
     """`kernel` takes the op's own arguments, with shards for tensors. What is unusual goes the `usual` way."""
     positions = list(enumerate(call.positions or []))
     is_view = call.schema.is_view
-    refusal = RuntimeError if is_view else ()  # a shard's strides may not allow the view
+    refusal = (RuntimeError, ValueError) if is_view else ()  # a shard's strides may not allow the view
 
     def run(args: Args, kwargs: Kwargs, operands: list[Value]) -> Any:
         local = list(args)

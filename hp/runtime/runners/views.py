@@ -33,7 +33,7 @@ class Viewing(Planned):
         source = base if self.targets == call.layouts else aliasing.mirror(base, self.targets[0])
         try:
             made = self.compute(args, kwargs, [source.shards])
-        except RuntimeError:  # a kernel gave the shards other strides than plain torch's, which this view can't take
+        except (RuntimeError, ValueError):  # the shards' strides are not plain torch's, and this view can't take them
             source = aliasing.mirror(base, self.targets[0])
             made = self.compute(args, kwargs, [source.shards])
         views = []
@@ -45,6 +45,17 @@ class Viewing(Planned):
                 view.path = _path(view, source, functools.partial(view_again, call.op, args[1:], kwargs, k))
             views.append(wrap_signed(view))
         return views[0] if self.nesting is None else views
+
+    def ghosts(self, like: torch.Tensor) -> list[Any]:
+        """With their lazy signs, by which torch chooses the next ops."""
+        made = super().ghosts(like)
+        for has_it, op in (
+            (like.is_conj(), torch.ops.aten._conj.default),
+            (like.is_neg(), torch.ops.aten._neg_view.default),
+        ):
+            if has_it != (self.call.op is op):
+                made = list(map(op, made))
+        return made
 
     def own_kernel(self) -> Callable[..., Any]:
         """A view's other arguments are the same in every call, so one `Here` serves."""

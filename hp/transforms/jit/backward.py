@@ -18,7 +18,7 @@ from hp.runtime.tensor import layout_or_none
 from hp.transforms.jit import arguments
 from hp.transforms.jit.eagerly import Unreplayable
 from hp.transforms.jit.outputs import Outputs
-from hp.transforms.jit.plain_sources import plain_sources
+from hp.transforms.jit.plain_sources import inputs_of, plain_sources
 from hp.transforms.jit.policy import REQUEST
 from hp.transforms.jit.python_state.slots import Guard
 from hp.transforms.jit.replay import Replay
@@ -96,7 +96,7 @@ class Backwards:
             graph = passes.optimise(tracer.graph(list(grads.values()), start, [*traced.stand_ins(), *given]))
             cotangents = [var for x in given for var in tracer.symbol(x).shards]
         program = lowering.lower(graph, outputs.vars)
-        needs = list(itertools.filterfalse(set(cotangents).__contains__, program.unmade()))
+        needs = list(itertools.filterfalse(set(cotangents).__contains__, inputs_of(program, graph)))
         if is_first:
             self.saved = needs
         if not set(needs) <= set(self.saved):

@@ -287,6 +287,11 @@ class Jitted:
         self._last = summary
 
 
+def without_jit(node: Any) -> Any:
+    """A jitted module is saved, loaded and planned as the module."""
+    return node.__wrapped__ if isinstance(node, Jitted) and isinstance(node.__wrapped__, torch.nn.Module) else node
+
+
 def _spelled(fn: Callable[..., Any], path: str) -> str:
     """A path such as `args[1]`, with the parameter's name where the function has one."""
     while hasattr(fn, "__wrapped__"):

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from hp.compat.private import Op
-from hp.graph.program import Kernel, Storage, Var, mapped
+from hp.graph.graph import Graph
+from hp.graph.program import Kernel, Program, Storage, Var, mapped
 from hp.graph.tracer import Tracer
 from hp.layout import Mesh
 from hp.ops.schema import schema_of
@@ -68,6 +69,13 @@ def plain_sources(tracer: Tracer, positions: range, inputs: Sequence[Var]) -> Pl
     sources = [i for i, var in enumerate(inputs) if var.storage in needed]
     sources.sort(key=lambda i: first_use.get(inputs[i].storage, len(reads)))
     return PlainSources(mesh, subject, sources, recipe, _first_unseeded(tracer, positions, draws), splits)
+
+
+def inputs_of(program: Program, graph: Graph) -> list[Var]:
+    """With stages, that includes plain tensors which only another rank reads, since all must compare the same ones."""
+    used = Graph.of(graph.nodes, graph.outputs).inputs if graph.homes else ()
+    plain = (var for symbol in used if not symbol.layout for var in symbol.shards)
+    return list(dict.fromkeys([*program.unmade(), *plain]))
 
 
 def _spelled(kernel: Kernel) -> str:

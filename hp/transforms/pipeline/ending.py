@@ -42,7 +42,7 @@ def store_gradients(totals: Mapping[Total, Any], leaves: Mapping[int, torch.Tens
     with torch.no_grad(), state.set(inside=True), private.no_torch_function():
         for key, own in terms.items():
             leaf, first = leaves[key], own[0]._value.layout
-            layout = (now := layout_or_none(leaf)) and now.reduced
+            layout = (now := layout_or_none(leaf)) and now.reduced.replace(dtype=first.dtype)
             if layout and not state.sync and all(x._value.layout is first for x in own) and first.home == layout.home:
                 layout = first
             if (old := layout_or_none(leaf.grad)) and old is not layout:  # as `no_sync` has left it

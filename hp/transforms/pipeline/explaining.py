@@ -14,12 +14,12 @@ from hp.runtime.context import requested
 from hp.runtime.tensor import wrap
 from hp.runtime.value import blank
 from hp.timing.work import Tasks, Turn, Work, works_of
-from hp.transforms.explain import Explaining, Timeline
+from hp.transforms.explaining import Explaining, Timeline
 from hp.transforms.jit.arguments import Description, signature
 from hp.transforms.jit.jitted import Jitted
 from hp.transforms.jit.trace import first_line
 from hp.transforms.pipeline import ending, microbatch
-from hp.transforms.pipeline.microbatch import NO_STAGES, REQUEST, Unpipelinable
+from hp.transforms.pipeline.microbatch import NO_STAGES, REQUEST, Shared, Unpipelinable
 from hp.transforms.pipeline.schedules import needed_by
 from hp.transforms.pipeline.step import Split, Step, Task
 
@@ -58,11 +58,16 @@ def _splits(policy: Explaining, fn: Callable[..., Any], micros: Sequence[Any]) -
 def _split(policy: Explaining, fn: Callable[..., Any], micro: Any, tensors: list[torch.Tensor]) -> Split:
     tracer = policy.tracer
     own, start = set(map(tracer.symbol, tensors)), len(tracer.nodes)
+    shared = lambda symbol: None if symbol in own else Shared(symbol.buffers[0], symbol)
+    before, policy.guessed = policy.guessed, False
     with microbatch.tracing_one():
         microbatch.check_result(out := fn(micro))
+        reads_values, policy.guessed = policy.guessed, policy.guessed or before
+        if reads_values:
+            raise Unpipelinable(first_line(fn), "reads a tensor's values")
         if not any(symbol.home for node in tracer.nodes[start:] for symbol in node.reads):
             raise Unpipelinable(first_line(fn), NO_STAGES)
-        traced = microbatch.finished(tracer, start, out, lambda _: out.backward(), lambda s: None if s in own else s)
+        traced = microbatch.finished(tracer, start, out, lambda _: out.backward(), shared)
     policy.note_shares(traced.graph.nodes)
     return Split(traced, first_line(fn))
 

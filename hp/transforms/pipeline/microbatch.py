@@ -40,12 +40,23 @@ class Term(NamedTuple):
     symbol: Symbol
 
 
+class Shared(NamedTuple):
+    """What an input stands for that all microbatches have. Each field is equal in all their traces."""
+
+    memory: Hashable
+    tensor: Hashable
+
+
 @dataclasses.dataclass(frozen=True)
 class Microbatch:
     graph: Graph
     result: Symbol
     terms: list[Term]
-    shared: Mapping[Symbol, Hashable]  # the inputs that all microbatches have, each with what it stands for
+    shared: Mapping[Symbol, Shared]
+
+    @property
+    def memories(self) -> dict[Buffer, Hashable]:
+        return {symbol.buffers[0]: name.memory for symbol, name in self.shared.items()}
 
 
 def tracing_one() -> contextlib.AbstractContextManager[None]:
@@ -69,7 +80,7 @@ def finished(
     start: int,
     out: torch.Tensor,
     backward: Callable[[list[torch.Tensor]], None],
-    shared: Callable[[Symbol], Hashable | None],
+    shared: Callable[[Symbol], Shared | None],
 ) -> Microbatch:
     """For a forward that has just given `out`, and whose nodes begin at `start`.
 

@@ -12,7 +12,7 @@ from hp.errors import ShardingError
 from hp.graph.program import Var
 from hp.graph.tracer import collector_paused
 from hp.layout import Mesh
-from hp.runtime import aliasing
+from hp.runtime import aliasing, loans
 from hp.runtime.agreement import agree, replicas
 from hp.runtime.context import state
 from hp.runtime.tensor import ShardedTensor, wrap
@@ -26,7 +26,7 @@ from hp.transforms.jit.replay import reads_offsets
 from hp.transforms.jit.step.replayable_step import hooks_slot
 from hp.transforms.jit.trace import ASKS_IDENTITY, Trace, first_line, trace
 from hp.transforms.pipeline import ending, microbatch
-from hp.transforms.pipeline.microbatch import NO_STAGES, Microbatch, Unpipelinable
+from hp.transforms.pipeline.microbatch import NO_STAGES, Microbatch, Shared, Unpipelinable
 from hp.transforms.pipeline.running import Running
 from hp.transforms.pipeline.step import Split, Step
 
@@ -110,12 +110,14 @@ def _with_backward(traced: Trace, out: torch.Tensor) -> Microbatch:
         with torch.autograd.set_multithreading_enabled(False):  # the observer sees this thread only
             _unless_it_fails(functools.partial(policy.observed, out.backward))
 
-    def shared(symbol: Any) -> int | None:
-        if len(names) < len(tracer.captured):
-            names.update({tracer.symbol(stand_in): key for key, (_, stand_in) in tracer.captured.items()})
+    def shared(symbol: Any) -> Shared | None:
+        for key, (x, stand_in) in tracer.captured.items() if not names else ():
+            names[tracer.symbol(stand_in)] = Shared(
+                id(loans.real_value(x).memory if isinstance(x, ShardedTensor) else x), key
+            )
         return names.get(symbol)
 
-    names: dict[Any, int] = {}
+    names: dict[Any, Shared] = {}
     with private.no_cast_cache(), tracer.active():
         return microbatch.finished(tracer, 0, out, backward, shared)
 
@@ -124,7 +126,7 @@ def _finished(traced: Trace, micro: Microbatch) -> Traced:
     policy, captured, input_vars = traced.policy, traced.captured(), traced.input_vars()
     tracer, watch = policy.tracer, policy.watch
     written = {buffer for node in micro.graph.nodes for buffer in node.writes}
-    changed = {name for symbol, name in micro.shared.items() if not written.isdisjoint(symbol.buffers)}
+    changed = {name.tensor for symbol, name in micro.shared.items() if not written.isdisjoint(symbol.buffers)}
     return Traced(
         split=Split(micro, policy.line),
         captured=captured,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +16,9 @@ from hp.layout import Home, Layout, Mesh
 from hp.ops.operand import Operand, dense_strides
 from hp.runtime.record import Collective
 from hp.transforms.pipeline import draws, hoisting, schedules
-from hp.transforms.pipeline.microbatch import IN_BACKWARD, IN_FORWARD, Microbatch, Term, Unpipelinable
+from hp.transforms.pipeline.microbatch import IN_BACKWARD, IN_FORWARD, NO_STAGES, Microbatch, Term, Unpipelinable
 from hp.transforms.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Entry, Span
-from hp.transforms.pipeline.tasks import Cutter, Output, Parcel, Work, by_task
+from hp.transforms.pipeline.tasks import SHARED_WRITE, Cutter, Output, Parcel, Work, buffers_of, by_task
 
 aten = torch.ops.aten
 
@@ -50,6 +50,8 @@ class Split:
     def __init__(self, micro: Microbatch, line: str) -> None:
         self.micro, self.line = micro, line
         layouts: list[Any] = [s.layout for n in micro.graph.nodes for s in (*n.reads, *n.results) if s.home]
+        if not layouts:
+            raise Unpipelinable(line, NO_STAGES)
         self.mesh: Mesh = layouts[0].mesh
         self.axis: str = layouts[0].home.axis
         if any((layout.mesh, layout.home.axis) != (self.mesh, self.axis) for layout in layouts):
@@ -72,6 +74,14 @@ class Split:
         self.stages = self.ranks * (1 + max(work.turn for work in self.works) // self.ranks)
         self._tasks: dict[Any, tuple[Task, dict[tuple[int, str], Task]]] = {}
 
+    def uses_of_state(self) -> Iterator[tuple[Hashable, int | None]]:
+        """For each use of memory from outside: that memory, and the forward turn, if it is in one."""
+        memories = self.micro.memories
+        apart = [*self.early, *(node for found in self.hoisted for node in found.nodes)]
+        in_tasks = [(work.node, work.turn if work.node.phase == IN_FORWARD else None) for work in self.works]
+        for node, turn in [*in_tasks, *((node, None) for node in apart)]:
+            yield from ((memories[buffer], turn) for buffer in buffers_of(node) if buffer in memories)
+
     def _operand(self, symbol: Symbol) -> Operand:
         """On one index, which is the last of those that could compute it."""
         var = symbol.shards[0]
@@ -84,10 +94,10 @@ class Split:
         return Output(node, index_of(self._operand(symbol)))
 
     def _accumulating(self, term: Term) -> Output:
-        """The total lies in memory as the leaf does, and has its dtype."""
+        """The total lies in memory as the leaf does, and has its gradient's dtype."""
         leaf, operand = term.leaf, self._operand(term.symbol)
         with private.no_torch_function_at_all():
-            layout = operand.layout.replace(dtype=leaf.dtype)
+            layout = operand.layout.replace(dtype=getattr(leaf, "grad_dtype", None) or leaf.dtype)
             total = Total(id(leaf), Operand(layout, leaf.stride(), operand.device).moved(layout))
         if total not in self.totals:
             self.totals[total] = [_total_for(var, total.operand) for var in term.symbol.shards]
@@ -145,6 +155,17 @@ def _task(nodes: Sequence[Node], sent: list[Var], needed: dict[Var, None], compi
     return Task(program, names, graph.collectives, compile=compile)
 
 
+def _check_state(kinds: Sequence[Split]) -> None:
+    """What one kind of microbatch writes, the others may use only in that same task, where they keep their order."""
+    writers: dict[Hashable, Work] = {}
+    for split in kinds:
+        memories = split.micro.memories
+        writers |= {memories[buffer]: work for work in split.works for buffer in work.node.writes if buffer in memories}
+    for memory, turn in (use for split in kinds for use in split.uses_of_state()):
+        if memory in writers and turn != writers[memory].turn:
+            raise Unpipelinable(writers[memory].node.line, SHARED_WRITE)
+
+
 class Step:
     """`splits` has an entry a microbatch. Without a schedule, they run forward only."""
 
@@ -154,6 +175,8 @@ class Step:
         self.kinds = list(dict.fromkeys(splits))
         if any((split.mesh, split.axis) != (self.mesh, self.axis) for split in self.kinds):
             raise Unpipelinable(first.line, "has stages along several axes or meshes")
+        if len(self.kinds) > 1:
+            _check_state(self.kinds)
         self.stages = max(split.stages for split in self.kinds)
         make = schedules.SCHEDULES[schedule] if schedule else schedules.forward_only
         self.splits_backward = make is schedules.zero_bubble

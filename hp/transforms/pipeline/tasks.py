@@ -25,6 +25,7 @@ from hp.transforms.pipeline.microbatch import IN_BACKWARD, IN_FORWARD, Unpipelin
 from hp.transforms.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS
 
 aten = torch.ops.aten
+SHARED_WRITE = "writes to a tensor from outside that backward, or another stage, uses too"
 
 
 class Parcel(NamedTuple):
@@ -59,6 +60,14 @@ class Output:
 
 def _lives_at(home: Home | None, index: int) -> bool:
     return not home or index in home.indices
+
+
+def _on_its_own(node: Node) -> Node:
+    """A tensor without elements changes homes with no send, so the new one must not be made from the old."""
+    if node.kind is not Kind.MOVE or node.op.hops[0].source.numel:
+        return node
+    kernels = [Kernel(var.blank, (), {}, var) for symbol in node.results for var in symbol.shards]
+    return node.replace(kind=Kind.OP, op="empty", args=(), reads=[], kernels=kernels)
 
 
 class Cutter:
@@ -100,7 +109,7 @@ class Cutter:
             if node and node.collective and node.op.hops[0].is_send:
                 works += self._sending(node)
             elif node:
-                home, loose = self._home(node), node.replace(pinned=False)
+                home, loose = self._home(node), _on_its_own(node).replace(pinned=False)
                 works += (new := [Work(loose, index) for index in (home.indices if home else range(self.ranks))])
                 if not self.outside.isdisjoint(node.writes) or (
                     node.pinned and node.kind is Kind.OP and not node.results
@@ -167,12 +176,16 @@ class Cutter:
                 raise Unpipelinable(work.node.line, "writes to a tensor from outside that is not on just one stage")
         for work in works if writers else ():
             node = work.node
-            read = [] if _ignores_statistics(node) else [buffer for symbol in node.reads for buffer in symbol.buffers]
-            for writer in filter(None, map(writers.get, read + node.writes)):
+            for writer in filter(None, map(writers.get, buffers_of(node))):
                 if writer.index == work.index and (writer.node.phase, node.phase, work.turn) != (0, 0, writer.turn):
-                    raise Unpipelinable(
-                        writer.node.line, "writes to a tensor from outside that backward, or another stage, uses too"
-                    )
+                    raise Unpipelinable(writer.node.line, SHARED_WRITE)
+
+
+def buffers_of(node: Node) -> list[Buffer]:
+    """Those that it reads or writes."""
+    return [
+        buffer for symbol in (() if _ignores_statistics(node) else node.reads) for buffer in symbol.buffers
+    ] + node.writes
 
 
 def _ignores_statistics(node: Node) -> bool:

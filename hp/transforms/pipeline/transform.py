@@ -13,7 +13,7 @@ from hp.errors import ShardingError
 from hp.runtime.context import state
 from hp.runtime.gradients import no_sync
 from hp.runtime.stages import Placing
-from hp.transforms.explain import Explaining
+from hp.transforms.explaining import Explaining
 from hp.transforms.jit.arguments import Description, modes
 from hp.transforms.jit.eagerly import Obstacle, Unreplayable
 from hp.transforms.jit.jitted import MOST_TRACES, Jitted
@@ -63,13 +63,15 @@ class Pipeline(Jitted):
         if state.tracer or state.manual or private.in_functorch() or not self._may_have_stages:
             return loop()
         given = Description(((micros,), {}))
+        if odd := [item for item in given.others if type(item).__hash__ is None]:
+            cause = f"is given a {type(odd[0]).__name__}, and can't tell when that changes"
+            return self._run_eagerly(loop, Obstacle(first_line(self.__wrapped__), cause))
         given.key.append(state.compiles)
         return self._replay(given, (micros,), {}, loop)
 
     def _loop(self, micros: list[Any]) -> torch.Tensor:
-        results = []
+        results, placed = [], Placing.calls
         for k, micro in enumerate(micros):
-            placed = Placing.calls
             with no_sync() if k + 1 < len(micros) else contextlib.nullcontext():
                 check_result(out := self.__wrapped__(micro))
                 if not state.tracer:

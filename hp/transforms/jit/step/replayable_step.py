@@ -18,7 +18,7 @@ from hp.runtime.agreement import agree, replicas
 from hp.runtime.tensor import ShardedTensor, become
 from hp.transforms.jit.arguments import shards_of, signature
 from hp.transforms.jit.eagerly import Obstacle
-from hp.transforms.jit.plain_sources import plain_sources
+from hp.transforms.jit.plain_sources import inputs_of, plain_sources
 from hp.transforms.jit.python_state.slots import Guard, Slot
 from hp.transforms.jit.replay import Replay
 from hp.transforms.jit.step.grads import users_hooks
@@ -264,7 +264,7 @@ def _replays(traced: Trace, compile: bool) -> list[tuple[Replay, list[Var], list
         own = set(itertools.chain.from_iterable(kernel.outs for node in nodes for kernel in node.kernels))
         handed_on = [var for var in needed if var in own]
         program = lowering.lower(graph, stretch.outputs.vars + handed_on)
-        program.inputs = program.unmade()
+        program.inputs = inputs_of(program, graph)
         fallbacks = tracer.log.fallbacks[before.fallbacks if before else 0 : stretch.fallbacks]
         plain = plain_sources(tracer, positions, program.inputs)
         replay = Replay(graph, program, stretch.outputs, fallbacks, plain, compile)

@@ -1,0 +1,147 @@
+"""The search: always look closer at the candidate that seems best, until the best is one that has had a full trial.
+
+A candidate's cost is known first by an estimate, then by trials of a shallow model, and last by a trial of the whole.
+What the closer looks show corrects the estimates of similar candidates. Budgets count traced ops and not time, so the
+result is the same on any machine.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable
+
+from hp.planning.candidates import Candidate, Role, Space
+from hp.planning.depth import DEPTHS
+from hp.planning.estimates import Cost, Estimator
+from hp.planning.trials import Subject, Trial
+from hp.timing.hardware import Hardware
+
+_MOST_NODES, _MOST_TRIED = 100_000, 60  # for candidates that have only an estimate
+_MOST_NODES_IN_FULL = 60_000  # for those that have had shallow trials, once one is known to fit
+
+
+class Look(enum.Enum):
+    """How closely a cost is known. Each has the factors by which the true time and memory may well be less."""
+
+    ESTIMATE = 0.97, 0.9
+    SHALLOW = 0.995, 0.98
+    FULL = 1, 1
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    candidate: Candidate
+    estimate: Cost
+    cost: Cost
+    look: Look = Look.ESTIMATE
+    trial: Trial | None = None  # the last
+    like: "Entry | None" = None  # of which it is a variant
+    is_varied: bool = False
+
+    @property
+    def family(self) -> Hashable:
+        """Estimates are wrong alike for candidates that differ only in how they spread the weights."""
+        c = self.candidate
+        counts = (c.count(role) for role in (Role.NOTHING, Role.BATCH_AND_EXPERTS, Role.SEQUENCE, Role.TENSOR))
+        return *counts, c.scatters, c.groups, c.dropped, bool(c.names(*c.fsdp_roles))
+
+
+class Search:
+    def __init__(self, subject: Subject, space: Space, hardware: Hardware, tell: Callable[["Search"], None]) -> None:
+        self.subject, self.space, self.hardware, self.tell = subject, space, hardware, tell
+        self.stacks = [] if space.stages else space.ways.sketch.stacks
+        self.estimator, self.entries = Estimator(space, hardware), dict[Candidate, Entry]()
+        self.tried: list[Entry] = []
+        self.earlier = 0  # how many of those were tried for another goal
+        self.failures: dict[Candidate, Exception] = {}
+        self.nodes = dict.fromkeys(Look, 0)  # traced, by the look that the candidates had before
+        self.extended = Cost(1, 0)  # the last full trial's time over its shallow trials', and its memory beyond theirs
+        for candidate in space.candidates():
+            self._add(candidate)
+
+    def _add(self, candidate: Candidate, like: Entry | None = None) -> None:
+        if candidate not in self.entries and candidate not in self.failures:
+            estimate = self.estimator(candidate)
+            self.entries[candidate] = Entry(candidate, estimate, estimate, like=like)
+
+    def _hopes(self) -> dict[Entry, Cost]:
+        """For each candidate, the least that it may well cost."""
+        errors = {
+            entry.family: Cost(
+                entry.cost.seconds / (entry.estimate.seconds or 1), entry.cost.peak_bytes - entry.estimate.peak_bytes
+            )
+            for entry in sorted(self.tried, key=lambda entry: -entry.cost.seconds)
+        }
+        least = Cost(min((error.seconds for error in errors.values()), default=1), 0)
+        hopes = {}
+        for entry in self.entries.values():
+            cost = entry.cost
+            if entry.look is Look.ESTIMATE and entry.like:
+                cost = entry.like.cost
+            elif entry.look is not Look.FULL:
+                error = self.extended if entry.look is Look.SHALLOW else errors.get(entry.family, least)
+                cost = Cost(cost.seconds * error.seconds, cost.peak_bytes + error.peak_bytes)
+            hopes[entry] = Cost(cost.seconds * entry.look.value[0], cost.peak_bytes * entry.look.value[1])
+        return hopes
+
+    def fastest(self, memory: float) -> Entry | None:
+        return self._best(lambda cost: cost, memory)
+
+    def smallest(self) -> Entry | None:
+        self.nodes, self.earlier = dict.fromkeys(Look, 0), len(self.tried)
+        return self._best(lambda cost: cost[::-1], float("inf"))
+
+    def _best(self, key: Callable[[Cost], tuple[float, ...]], memory: float) -> Entry | None:
+        while True:
+            hopes = {entry: cost for entry, cost in self._hopes().items() if cost.peak_bytes <= memory}
+            known = [entry for entry in hopes if entry.look is not Look.ESTIMATE]
+            has_an_answer = any(entry.look is Look.FULL for entry in known)
+            is_open = {
+                Look.ESTIMATE: self._may_try(0.7 if known else 2),
+                Look.SHALLOW: not has_an_answer or self.nodes[Look.SHALLOW] < _MOST_NODES_IN_FULL,
+                Look.FULL: True,
+            }
+            may_vary = self._may_try(1)  # the rest of the budget is kept for variants
+            entries = [entry for entry in hopes if is_open[entry.look] or (entry.like and not entry.trial and may_vary)]
+            if not entries:
+                return None
+            entry = min(entries, key=lambda entry: key(hopes[entry]))
+            if entry.trial and not entry.is_varied:
+                entry.is_varied = True
+                for variant in self.space.variants(entry.candidate):
+                    self._add(variant, entry)
+                continue
+            if entry.look is Look.FULL:
+                return entry
+            self._look_closer(entry)
+            self.tell(self)
+
+    def _may_try(self, share: float) -> bool:
+        return self.nodes[Look.ESTIMATE] < share * _MOST_NODES and len(self.tried) - self.earlier < share * _MOST_TRIED
+
+    def _look_closer(self, entry: Entry) -> None:
+        specs, is_shallow = self.space.specs(entry.candidate), self.stacks and entry.look is Look.ESTIMATE
+        try:
+            trials = [
+                self.subject.trial(specs, self.hardware, self.stacks if is_shallow else [], depth)
+                for depth in (DEPTHS if is_shallow else [0])
+            ]
+        except Exception as error:  # the step ran on one rank, so it is these specs that it can't take
+            self.failures[entry.candidate] = error
+            self.nodes[entry.look] += len(self.space.ways.sketch.forward)
+            del self.entries[entry.candidate]
+            return
+        self.nodes[entry.look] += sum(trial.nodes for trial in trials)
+        costs = [Cost(trial.timing.seconds, trial.peak_bytes) for trial in trials]
+        cost = Cost(*(a + (b - a) * self._layers for a, b in zip(*costs))) if is_shallow else costs[0]
+        if entry.look is Look.SHALLOW:
+            self.extended = Cost(cost.seconds / entry.cost.seconds, cost.peak_bytes - entry.cost.peak_bytes)
+        else:
+            self.tried.append(entry)
+        entry.cost, entry.trial, entry.look = cost, trials[-1], Look.SHALLOW if is_shallow else Look.FULL
+
+    @property
+    def _layers(self) -> float:
+        """How many times the shallower trial lacks what the deeper one adds."""
+        module = self.subject.module
+        sizes = [sum(x.numel() for x in module.get_submodule(stack.names[0]).parameters()) for stack in self.stacks]
+        return sum(size * (len(stack.keys) - DEPTHS[0]) for size, stack in zip(sizes, self.stacks)) / sum(sizes)
