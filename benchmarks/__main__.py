@@ -43,7 +43,7 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "shapes": (2, True, lambda: later("training").new_shapes()),
     "long": (2, False, lambda: later("training").long_run(600)),
     "published": (1, False, lambda: later("published").run()),
-    "predictions": (2, True, lambda: later("predictions").run(15)),
+    "predictions": (2, True, lambda: later("predictions").run(7)),
     "gpu": (8, False, lambda: blocks.run("8b", ALL, 20, "cuda", False)),
     # These two only show that the benchmark runs.
     "gpu-short": (8, False, lambda: blocks.run("8b, 2 layers", [*EAGER, "hp compiled"], 10, "cuda", False)),

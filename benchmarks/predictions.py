@@ -1,5 +1,6 @@
 """Predicted times beside measured ones, for the other benchmarks' programs on real ranks."""
 
+import collections
 import functools
 import statistics
 from collections.abc import Callable
@@ -33,15 +34,21 @@ def programs() -> dict[str, Callable[[], Call]]:
 
 
 def run(rounds: int) -> None:
-    """The machine's speed drifts, so it is measured just before each program."""
-    say(f"\n{f'On {dist.get_world_size()} ranks':30}  measured  predicted   error")
+    """A machine's speed drifts, so each round measures it and then times every program. Times are medians."""
+    mesh, calls = (
+        hp.Mesh((dist.get_world_size(),), ("x",)),
+        {name: build() for name, build in sorted(programs().items())},
+    )
+    reports = {name: (call(), call(), hp.explain(call))[2] for name, call in calls.items()}
+    times = collections.defaultdict(list)
+    for _ in range(rounds):
+        hardware = hp.Hardware.measure(mesh)
+        for name, call in calls.items():
+            times[name].append((statistics.median(seconds(call) for _ in range(3)), reports[name].seconds(hardware)))
+    say(f"\n{f'On {mesh.size} ranks':30}  measured  predicted   error")
     errors = []
-    for name, build in sorted(programs().items()):
-        call = build()
-        call(), call()
-        hardware = hp.Hardware.measure(hp.Mesh((dist.get_world_size(),), ("x",)))
-        measured = statistics.median(seconds(call) for _ in range(rounds))
-        predicted = hp.explain(call)
-        errors.append((time := predicted.seconds(hardware)) / measured - 1)
-        say(f"  {name:28} {measured * 1e3:6.1f} ms {time * 1e3:7.1f} ms {errors[-1]:+7.0%}")
+    for name, pairs in times.items():
+        measured, predicted = map(statistics.median, zip(*pairs))
+        errors.append(predicted / measured - 1)
+        say(f"  {name:28} {measured * 1e3:6.1f} ms {predicted * 1e3:7.1f} ms {errors[-1]:+7.0%}")
     say(f"  mean error {statistics.mean(map(abs, errors)):.0%}, worst {max(map(abs, errors)):.0%}")

@@ -17,8 +17,7 @@ from hp.runtime.context import state
 from hp.runtime.place import check_mesh, from_local, gather, reshard
 from hp.runtime.rng.generators import undrawn
 from hp.timing.hardware import Hardware, Traits
-from hp.timing.work import Kind
-from hp.transforms.explain import explain
+from hp.transforms.explain import Explanation, explain
 from hp.transforms.jit.jitted import jit
 
 _SENT = [1 << 8, 1 << 13, 1 << 16, 1 << 18, 1 << 20, 1 << 22]  # the elements of each timed collective
@@ -52,29 +51,51 @@ def _attention_rate(dtype: torch.dtype, device: torch.device) -> float:
     return 14 * x.numel() * length / _seconds(call, device)
 
 
-def _without_products(x: torch.Tensor, scale: torch.Tensor) -> Any:
-    """The kinds of kernel that a layer has besides its products, forward and backward."""
-    y = x
-    for _ in range(4):
-        normed = y * (y.pow(2).mean(-1, keepdim=True) + 1).rsqrt() * scale
-        y = y + F.silu(normed) * normed.view(len(x), 2, -1).flip(1).view(x.shape)
-    return torch.autograd.grad(y.sum(), (x, scale))
+def _bandwidth(device: torch.device) -> float:
+    """Of kernels that make their results in new memory, on more than a cache holds."""
+    tensors = torch.ones(16, 1 << (18 if device.type == "cpu" else 24), device=device)
+    return (
+        5
+        * tensors.nbytes
+        / _seconds(lambda: [F.silu(x * y) for x, y in zip(tensors, reversed(tensors.unbind()))], device)
+    )
 
 
-def _layer(device: torch.device, rows: int, width: int, transform: Callable[..., Any]) -> tuple[float, list[Any]]:
-    """Its seconds and its work, on one rank."""
-    mesh, step = Mesh((1,), ("x",), device=device, backend="simulated"), transform(_without_products)
-    plain = torch.ones(rows, width, device=device), torch.ones(width, device=device)
-    args = [from_local([x], Layout(mesh, x.shape, spec)).requires_grad_() for x, spec in zip(plain, (P("x"), P()))]
-    step(*args)
-    return _seconds(lambda: step(*args), device, 15), explain(step, *args)._workload.works
+def _loss(layers: list[list[torch.Tensor]], x: torch.Tensor) -> torch.Tensor:
+    """A small transformer, for the usual mix of kernels."""
+    for scale, queries, out, up, down in layers:
+        heads = F.linear(F.rms_norm(x, scale.shape, scale), queries).unflatten(2, (-1, 16)).transpose(1, 2)
+        x = x + F.linear(F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2), out)
+        x = x + F.linear(F.gelu(F.linear(F.layer_norm(x, scale.shape, scale), up)), down)
+    return x.square().mean()
+
+
+def _step(mesh: Mesh, width: int, length: int, transform: Callable[..., Any]) -> tuple[float, Explanation]:
+    """Its seconds, and what the model of time sees of it. Real ranks split it, and so must keep step."""
+    mesh = (
+        mesh
+        if mesh.backend == "distributed"
+        else Mesh((1, 1), mesh.axis_names, device=mesh.device, backend="simulated")
+    )
+    wide = -(-width // (heads := 16 * mesh.shape[1])) * heads
+    shapes = [(width,), (wide, width), (width, wide), (4 * wide, width), (width, 4 * wide), (2, length, width)]
+    specs = [P(), P("own"), P(None, "own"), P("own"), P(None, "own"), P()]
+    make = lambda k: _filled(Layout(mesh, shapes[k], specs[k])).requires_grad_()
+    layers, x = [[make(k) for k in range(5)] for _ in range(3)], make(5)
+    step = transform(lambda: torch.autograd.grad(_loss(layers, x), [w for layer in layers for w in layer]))
+    step()
+    return _seconds(step, mesh.device, 9), explain(step)
+
+
+def _filled(layout: Layout) -> torch.Tensor:
+    mesh = layout.mesh
+    shard = torch.randn(layout.local_shape(mesh.local_coords[0]), generator=torch.Generator().manual_seed(0)) / 16
+    return from_local([shard.to(mesh.device, copy=True) for _ in mesh.local_coords], layout)
 
 
 def _collective(mesh: Mesh, source: P, elements: int) -> tuple[int, float]:
     """The bytes that a rank receives, and the seconds."""
-    layout = Layout(mesh, (elements,), source)
-    x = from_local([torch.ones(layout.local_shape(at), device=mesh.device) for at in mesh.local_coords], layout)
-    move = jit(lambda x: reshard(x, P()))
+    x, move = _filled(Layout(mesh, (elements,), source)), jit(lambda x: reshard(x, P()))
     move(x)
     return sum(c.nbytes for c in explain(move, x).collectives), _seconds(lambda: move(x), mesh.device, 9)
 
@@ -88,18 +109,13 @@ def _agreed(mesh: Mesh, figures: dict[str, float]) -> dict[str, float]:
 
 def _of_one_rank(device: torch.device, neighbours: int) -> dict[str, float]:
     on_host = device.type == "cpu"
-    (replayed, kernels), (eager, works) = (_layer(device, 4, 8, transform) for transform in (jit, lambda fn: fn))
-    launch, ops = replayed / len(kernels), sum(work.kind is Kind.DISPATCH for work in works)
-    seconds, large = _layer(device, *((512, 512) if on_host else (8192, 4096)), jit)
     if on_host:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / neighbours
     else:
         memory = torch.get_device_module(device).get_device_properties(device).total_memory
     return {
-        "launch": launch,
-        "dispatch": max(eager - launch * (len(works) - ops), 0) / ops,
         "memory": memory,
-        "bandwidth": sum(work.nbytes for work in large) / max(seconds - replayed * on_host, seconds / 2),
+        "bandwidth": _bandwidth(device),
         "attention": _attention_rate(torch.float32 if on_host else torch.bfloat16, device),
         **{str(t.itemsize): _product_rate(t, device) for t in (torch.bfloat16, torch.float32, torch.float64)},
     }
@@ -124,8 +140,6 @@ def _hardware(mesh: Mesh, neighbours: int) -> Hardware:
         memory_efficiency=1,
         link_efficiency=1,
         network_efficiency=1,
-        launch=found["launch"],
-        dispatch=found["dispatch"],
         timed_sums=sums,
         timed_gathers=gathers,
     )
@@ -142,6 +156,37 @@ def _hardware(mesh: Mesh, neighbours: int) -> Hardware:
     )
 
 
+def _solved(change: Callable[[float], Hardware], usual: float, seconds: float, report: Explanation) -> Hardware:
+    """With that one figure such that the step takes those seconds. Times are about linear in it."""
+    low, high = (report.seconds(change(factor * usual)) for factor in (1, 2))
+    return change(usual * max(1 + (seconds - low) / (high - low), 0.1) if high > low else usual)
+
+
+def _with(hardware: Hardware, name: str, value: float) -> Hardware:
+    return dataclasses.replace(hardware, _traits=dataclasses.replace(hardware._traits, **{name: value}))  # type: ignore[arg-type]
+
+
+def _slowed(hardware: Hardware, factor: float) -> Hardware:
+    return dataclasses.replace(
+        hardware, flops=hardware.flops / factor, memory_bandwidth=hardware.memory_bandwidth / factor
+    )
+
+
+def _tuned(hardware: Hardware, mesh: Mesh) -> Hardware:
+    """Kernels are slower in a program than alone, and Python takes its time. A large step and a small one tell both."""
+    sizes = (384, 128) if hardware._traits.is_host else (2048, 2048)
+    steps = {
+        "large": _step(mesh, *sizes, jit),
+        "small": _step(mesh, 64, 16, jit),
+        "eager": _step(mesh, 64, 16, lambda f: f),
+    }
+    seconds = _agreed(mesh, {name: seconds for name, (seconds, _) in steps.items()})
+    timed = {name: (seconds[name], report) for name, (_, report) in steps.items()}
+    hardware = _solved(functools.partial(_slowed, hardware), 1, *timed["large"])
+    hardware = _solved(functools.partial(_with, hardware, "launch"), 1e-5, *timed["small"])
+    return _solved(functools.partial(_with, hardware, "dispatch"), 1e-4, *timed["eager"])
+
+
 def measure(mesh: Mesh) -> Hardware:
     """Without real ranks, the links are those of two simulated ones."""
     check_mesh(mesh)
@@ -152,4 +197,4 @@ def measure(mesh: Mesh) -> Hardware:
     else:
         neighbours, mesh = mesh.size, grid((1, 2), backend="simulated")
     with undrawn(), torch.inference_mode(False), torch.enable_grad(), state.set(logs=(), allowed=None):
-        return _hardware(mesh, neighbours)
+        return _tuned(_hardware(mesh, neighbours), mesh)

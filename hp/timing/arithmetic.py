@@ -11,6 +11,7 @@ from hp.ops.schema import schema_of
 _PRODUCTS = dict.fromkeys("mm bmm _int_mm _scaled_mm _scaled_mm_v2 times_experts sum_by_expert".split(), 0)
 _PRODUCTS |= dict.fromkeys("_grouped_mm grouped_mm _scaled_grouped_mm".split(), 0)
 _PRODUCTS |= dict.fromkeys("addmm baddbmm addbmm _addmm_activation".split(), 1)
+_FOR_EACH_EXPERT = {"times_experts": 5, "sum_by_expert": 6, "swiglu_experts": 14, "swiglu_experts_backward": 33}
 _LOOKUPS = frozenset("embedding index index_select gather take take_rows nll_loss_forward nll_loss2d_forward".split())
 _SCATTERS = frozenset("index_put_ _index_put_impl_ index_copy_ index_add_ scatter_ scatter_add_".split())
 _OVERWRITES = frozenset("copy_ fill_ zero_ bernoulli_ uniform_ normal_ _foreach_copy_ _foreach_zero_".split())
@@ -57,6 +58,18 @@ def _of_attention(name: str, bound: dict[str, Any]) -> float:
         is_at_the_last_key = name.removesuffix("_backward").endswith("flash_attention")
         pairs -= min(queries, keys) ** 2 / 2 + (0 if is_at_the_last_key else queries * max(keys - queries, 0))
     return 2 * math.prod(heads) * pairs * (width + bound["value"].shape[-1]) * (2.5 if "backward" in name else 1)
+
+
+def calls_of(kernel: Kernel) -> int:
+    """About how many of torch's kernels it is made of, on a CPU."""
+    name = name_of(kernel)
+    if name.startswith("_foreach_"):
+        return len(kernel.args[0])
+    if name in _FOR_EACH_EXPERT:
+        return _FOR_EACH_EXPERT[name] * next(
+            var.shape[0] for var in (*kernel.reads, *kernel.outs) if len(var.shape) == 3
+        )
+    return 8 if name in ("take_rows", "add_rows") else 1
 
 
 def size_of(var: Var) -> int:

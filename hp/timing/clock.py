@@ -72,7 +72,8 @@ class _Clocks:
         for storage in work.reads if self.arrivals else ():
             if storage in self.arrivals:
                 self.wait_until(*self.arrivals.pop(storage))
-        python = self.traits.dispatch if work.kind is Kind.DISPATCH else self.traits.launch * work.is_launched
+        launches = work.is_launched * (work.calls if self.traits.is_host else 1)
+        python = self.traits.dispatch * work.calls if work.kind is Kind.DISPATCH else self.traits.launch * launches
         self.python = (self.now if self.traits.is_host else self.python) + python
         end = max(self.now, self.python) + seconds
         self.compute[work.line] += end - self.now

@@ -22,6 +22,8 @@ def kernel_seconds(work: Work, hardware: Hardware) -> float:
         rate = traits.rates[min(work.itemsize.bit_length() - 1, 3)]
         if work.itemsize == 4 and not traits.is_host and torch.backends.cuda.matmul.fp32_precision == "tf32":
             rate = 1 / 2
+        if traits.is_host:  # a CPU first packs the operands, and then reads those copies
+            seconds += 2 * work.nbytes / hardware.memory_bandwidth
         intensity = traits.attention_intensity if work.kind is Kind.ATTENTION else traits.product_intensity
         seconds += work.flops / (hardware.flops * rate)
         seconds += work.flops * work.itemsize / 2 / (intensity * hardware.memory_bandwidth)

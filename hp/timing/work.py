@@ -16,7 +16,7 @@ from hp.layout import Coords, Home
 from hp.layout.moves import Hop
 from hp.ops.schema import schema_of
 from hp.runtime.backends.distributed import buffer_bytes
-from hp.timing.arithmetic import bytes_of, flops_of, is_attention, name_of
+from hp.timing.arithmetic import bytes_of, calls_of, flops_of, is_attention, name_of
 
 _UNFUSED = ("sort", "topk", "cum", "linalg", "_fft", "embedding_dense_backward", "_foreach", "_fused_")
 
@@ -39,6 +39,7 @@ class Work:
     nbytes: float = 0  # to and from the rank's own memory
     itemsize: int = 4  # of a product's operands
     is_launched: bool = True  # by Python, and not by a CUDA graph
+    calls: int = 1  # how many ordinary ones it is worth on a CPU, if it is for lists of tensors or of experts
     is_only_on_cpus: bool = False  # it scales dropout's mask, which a GPU does as it draws
     hops: tuple[Hop, ...] = ()
     reads: tuple[Storage, ...] = ()
@@ -61,7 +62,7 @@ class Tasks(NamedTuple):
     sends: Mapping[Hashable, list[Hop]]
 
 
-def dispatch() -> None:
+def dispatch(operands: int) -> None:
     """A kernel's target, for the model of time only."""
 
 
@@ -122,7 +123,7 @@ def _storages(variables: Iterable[Var]) -> tuple[Storage, ...]:
 def _work(kernel: Kernel, line: str, home: Home | None) -> Work:
     reads = _storages(kernel.reads)
     if kernel.target is dispatch:
-        return Work(Kind.DISPATCH, line)
+        return Work(Kind.DISPATCH, line, calls=1 + kernel.args[0] // 8)
     if kernel.target is wait:
         return Work(Kind.WAIT, line, reads=reads)
     if isinstance(kernel.target, Exchange):
@@ -133,10 +134,10 @@ def _work(kernel: Kernel, line: str, home: Home | None) -> Work:
         return Work(Kind.MEMORY, line, home)
     nbytes = sum(sum(sizes.values()) for sizes in bytes_of(kernel))
     if not (flops := flops_of(kernel) * kernel.share):
-        return Work(Kind.MEMORY, line, home, nbytes=nbytes, reads=reads)
+        return Work(Kind.MEMORY, line, home, nbytes=nbytes, calls=calls_of(kernel), reads=reads)
     kind = Kind.ATTENTION if is_attention(name_of(kernel)) else Kind.PRODUCT
     itemsize = min(var.dtype.itemsize for var in kernel.reads[:3] if len(var.shape) > 1 or len(kernel.reads) < 3)
-    return Work(kind, line, home, flops, nbytes, itemsize, reads=reads)
+    return Work(kind, line, home, flops, nbytes, itemsize, calls=calls_of(kernel), reads=reads)
 
 
 def _fuses(kernel: Kernel) -> bool:

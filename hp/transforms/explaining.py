@@ -161,7 +161,7 @@ class Explaining(Guessing):
 def _dispatched(nodes: Iterable[Node]) -> Iterator[Kernel]:
     for node in nodes:
         if node.sharded and node.number >= 0:
-            yield Kernel(dispatch, (), line=node.line)
+            yield Kernel(dispatch, (len(node.operands),), line=node.line)
         yield from node.kernels
 
 

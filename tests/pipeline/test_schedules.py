@@ -72,7 +72,8 @@ def test_1f1b_has_megatrons_bubble(ranks, per_rank, rounds):
     assert max(span.end for span in spans) == 3 * (count * per_rank + ranks - 1)
 
 
-@given(ranks=SIZES["ranks"], more=st.integers(0, 9))
-def test_zero_bubble_has_a_third_of_that(ranks, more):
-    spans = timeline(SCHEDULES["zero_bubble"](ranks, ranks, ranks + more), ranks, ranks, lambda _: 1)
-    assert max(span.end for span in spans) == 3 * (ranks + more) + ranks - 1
+@given(ranks=st.integers(2, 9), per_rank=SIZES["per_rank"], rounds=st.integers(2, 4))
+def test_zero_bubble_has_at_most_half_of_that(ranks, per_rank, rounds):
+    stages, count = ranks * per_rank, ranks * rounds
+    spans = timeline(SCHEDULES["zero_bubble"](stages, ranks, count), stages, ranks, lambda _: 1)
+    assert max(span.end for span in spans) <= 3 * count * per_rank + 1.5 * (ranks - 1)

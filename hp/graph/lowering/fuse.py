@@ -53,6 +53,17 @@ def _fused(new: _Matcher, kernel: Kernel) -> Kernel:
         if new.match((aten.mm.default, "a", "b"), b, found) and new.uses[b] == 1 and isinstance(a, Var):
             if a.form[:3] == b.form[:3] and b.dtype.itemsize > 2:  # in half precision the one rounding less would show
                 return kernel.replace(target=aten.addmm.default, args=(a, found["a"], found["b"]))
+    return _accumulating(new, kernel) if kernel.target is aten.add_.Tensor and not kernel.kwargs else kernel
+
+
+def _accumulating(new: _Matcher, kernel: Kernel) -> Kernel:
+    """A product that is added to a total, as a weight's gradient is, needs no memory of its own."""
+    (total, term), found = kernel.args, dict[str, Any]()
+    if new.match((aten.mm.default, "a", "b"), term, found) and new.uses[term] == 1 and term.dtype.itemsize > 2:
+        if total.form[:3] == term.form[:3]:
+            return kernel.replace(
+                target=aten.addmm_.default, args=(total, found["a"], found["b"]), line=new.maker[term].line
+            )
     return kernel
 
 

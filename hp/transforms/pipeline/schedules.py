@@ -57,14 +57,20 @@ def one_forward_one_backward(stages: int, ranks: int, count: int) -> list[Entry]
 
 
 def zero_bubble(stages: int, ranks: int, count: int) -> list[Entry]:
-    """As 1F1B, but index `i` puts off its weights' gradients by `i` turns, and does the last ones while it would idle.
+    """As 1F1B, but early stages fill the wait for their first backward with more forwards, and late ones fill the wait
+    after their last with weights' gradients that they have put off. This follows ZB-H2 (Qi and others, 2023).
 
-    This is ZB-H1 (Qi and others, 2023).
+    With one stage a rank, only the last are put off. The others are quicker while their operands are in the cache.
     """
     times = _alternating_times(stages, ranks, count)
-    for entry, time in list(times.items()):
-        if entry.kind == BACKWARD:
-            times[entry._replace(kind=WEIGHTS)] = time + 2 * (entry.stage % ranks) + 0.5
+    backwards, end = [entry for entry in times if entry.kind == BACKWARD], max(times.values()) + 2 * ranks
+    for entry in backwards:
+        if stages > ranks:
+            delay: float = 2 * (entry.stage % ranks)
+        else:
+            times[entry] += 2 * (stages - 1 - entry.stage)
+            delay = end if entry.microbatch + entry.stage + 1 >= count else 0
+        times[entry._replace(kind=WEIGHTS)] = times[entry] + delay + 0.5
     return sorted(times, key=times.__getitem__)
 
 

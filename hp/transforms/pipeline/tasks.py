@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hp.compat.private import Op
 from hp.graph.graph import Buffer, Graph, Kind, Node, Symbol
 from hp.graph.program import Kernel, Var
 from hp.layout import Home
 from hp.layout.moves import Hop
 from hp.layout.spec import common_home
 from hp.ops.operand import dense_strides
+from hp.ops.schema import schema_of
 from hp.runtime.record import Collective
 from hp.transforms.pipeline.microbatch import IN_BACKWARD, IN_FORWARD, Unpipelinable
 from hp.transforms.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS
@@ -211,11 +213,18 @@ def by_task(works: Sequence[Work], stages: int, splits_backward: bool) -> dict[t
     backward = [work for work in works if work.node.phase == IN_BACKWARD]
     awaited: Any = [need for work in backward for need in work.needs if need.turn != work.turn]
     urgent = _with_needs([*awaited, *(work for work in backward if work.sends)])
+    waiting: set[Work] = set()
     for work in works:
         if work.node.phase == IN_FORWARD:
             tasks[work.turn, FORWARD].append(work)
             continue
-        adds_what_is_there = work.node.op == "accumulate" and urgent.issuperset(work.needs)
-        can_wait = splits_backward and work not in urgent and not adds_what_is_there
-        tasks[stages - 1 - work.turn, WEIGHTS if can_wait else BACKWARD].append(work)
+        if splits_backward and work not in urgent and (_is_costly(work.node) or not waiting.isdisjoint(work.needs)):
+            waiting.add(work)
+        tasks[stages - 1 - work.turn, WEIGHTS if work in waiting else BACKWARD].append(work)
     return tasks
+
+
+def _is_costly(node: Node) -> bool:
+    """What is cheap, such as a bias's gradient, is best done while its operands are still in the cache."""
+    name = schema_of(node.op).name if isinstance(node.op, Op) else ""
+    return name.endswith(("mm", "convolution_backward")) or "expert" in name
