@@ -14,10 +14,8 @@ from hp.graph.graph import Symbol
 from hp.layout import Interleaved, Mesh, P
 from hp.models.plans import also_split
 from hp.planning.depth import representative
-from hp.planning.sketch import name_of
 from hp.planning.trials import Source, Specs
 from hp.planning.ways import Way, Ways
-from hp.timing.arithmetic import is_attention
 
 
 class Role(enum.Enum):
@@ -114,9 +112,6 @@ class Space:
         ways = self.ways
         experts = min((ways.shapes[source][0] for source in ways.sketch.experts), default=1)
         widest = max((size for source in ways.sketch.matrices for size in ways.shapes[source]), default=1)
-        is_causal = any(
-            is_attention(name_of(node)) and any(a is True for a in node.args) for node in ways.sketch.forward
-        )
         for axes in self._arrangements():
             plain = Candidate(axes)
             rows = plain.count(*(role for role in OF_BATCH if ways.batch or role is not Role.BATCH_AND_EXPERTS))
@@ -126,10 +121,14 @@ class Space:
                 continue
             if (tensor := self.tensor_way(plain)) and not tensor.colours:
                 continue
-            groups = 4 if is_causal and self._can_interleave(plain, 4) else 1
-            may_scatter = bool(tensor and ways.boundaries(tensor)[0])
-            for spreads in (False, True)[: 1 + bool(plain.names(*_SPARE) and ways.sketch.weights)]:
-                yield from (Candidate(axes, spreads, scatters, groups) for scatters in (False, True)[: 1 + may_scatter])
+            may_interleave = bool(ways.sketch.causal_seconds) and self._can_interleave(plain, 4)
+            may_spread, may_scatter = (
+                plain.names(*_SPARE) and ways.sketch.weights,
+                tensor and ways.boundaries(tensor)[0],
+            )
+            options = ((False, True) if may else (False,) for may in (may_spread, may_scatter, may_interleave))
+            for spreads, scatters, interleaves in itertools.product(*options):
+                yield Candidate(axes, spreads, scatters, 4 if interleaves else 1)
 
     def _can_interleave(self, candidate: Candidate, groups: int) -> bool:
         ways, ranks = self.ways, candidate.count(Role.SEQUENCE)

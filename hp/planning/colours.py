@@ -6,6 +6,7 @@ have one colour if they come to split some tensor alike, or if an op splits the 
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ class Seed(NamedTuple):
 class Colour:
     seeds: list[Seed]  # one a source
     cuts: dict[Symbol, Cut]  # all that it splits
-    outcomes: dict[Node, Outcome]  # at each op that it meets
+    outcomes: list[tuple[Node, Outcome]]  # for each operand that it splits
 
 
 class _Painter:
@@ -78,18 +79,24 @@ class _Painter:
 
     def seeds(self) -> dict[Seed, dict[Split, None]]:
         """Each with its reach."""
-        sketch, mesh, found = self.sketch, self.prober.mesh, {}
+        sketch, found = self.sketch, {}
         for symbol, source in sketch.sources.items():
             is_buffer = isinstance(source, str) and source not in sketch.weights
             for d, size in enumerate(() if is_buffer else symbol.shards[0].shape):
-                for groups in () if source in sketch.experts and not d else (1, *_GROUPS):
-                    if size % groups or size // groups < mesh.size:
-                        continue
-                    dim = Dim.flatten([Dim.whole(groups), Dim.chunked(mesh, size // groups, mesh.axis_names)])
-                    reach = found[Seed(source, d, groups)] = self.reach((symbol, Cut(d, dim)))
-                    if source not in sketch.weights or not any(step.is_awkward for _, step in self.outcomes(reach)):
-                        break
+                if size >= self.prober.mesh.size and (d or source not in sketch.experts):
+                    groups, reach = self._best_groups(symbol, d, _GROUPS if source in sketch.weights else ())
+                    found[Seed(source, d, groups)] = reach
         return found
+
+    def _best_groups(self, symbol: Symbol, d: int, options: Sequence[int]) -> tuple[int, dict[Split, None]]:
+        """The fewest for which no view cuts across the split, or else one."""
+        mesh, size, tried = self.prober.mesh, symbol.shards[0].shape[d], []
+        for groups in (1, *(n for n in options if size % n == 0 and size // n >= mesh.size)):
+            dim = Dim.flatten([Dim.whole(groups), Dim.chunked(mesh, size // groups, mesh.axis_names)])
+            tried.append((groups, reach := self.reach((symbol, Cut(d, dim)))))
+            if not any(outcome.is_awkward for _, outcome in self.outcomes(reach)):
+                return tried[-1]
+        return tried[0]
 
     def colour(self, seeds: dict[Seed, dict[Split, None]]) -> Colour:
         """Of a source's seeds, the one that moves least."""
@@ -97,8 +104,7 @@ class _Painter:
         for seed in sorted(seeds, key=lambda seed: sum(step.moved for _, step in self.outcomes(seeds[seed]))):
             best.setdefault(seed.source, seed)
         splits = {split: None for seed in best.values() for split in seeds[seed]}
-        outcomes = sorted(self.outcomes(splits), key=lambda step: step[1].moved)
-        return Colour(list(best.values()), dict(reversed(splits)), dict(outcomes))  # type: ignore[arg-type]
+        return Colour(list(best.values()), dict(reversed(splits)), self.outcomes(splits))  # type: ignore[arg-type]
 
 
 def colours_of(sketch: Sketch, ranks: int, device: torch.device) -> list[Colour]:

@@ -13,7 +13,7 @@ from torch import nn
 from hp import trees
 from hp.compat import private
 
-DEPTHS = 2, 3  # costs are extended from these. The first layer has nothing before it to overlap with
+DEPTHS = 2, 4  # costs are extended from these. Layers may alternate, and some buckets hold two
 
 
 class Stack(NamedTuple):

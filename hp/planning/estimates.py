@@ -82,6 +82,7 @@ class Estimator:
             for (a, b, c), seconds in self.work(tensor).items()
         ) / (1 if ways.batch else experts)
 
+        compute += sketch.causal_seconds / rows / positions / ranks * (1 - 1 / positions) / candidate.groups
         waiting = 0.0
         for way, role, parts in ((tensor, Role.TENSOR, rows * positions), (ways.sequence, Role.SEQUENCE, rows)):
             for kind, size, count in self.traffic(way) if way and candidate.names(role) else ():

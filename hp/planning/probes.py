@@ -24,7 +24,7 @@ class Cut(NamedTuple):
 class Outcome(NamedTuple):
     results: dict[int, Cut]  # by position, those that come out split
     partners: dict[int, Cut]  # the other operands that it splits to match
-    moved: int  # the bytes that a rank receives
+    moved: int  # about the bytes that change ranks
     summed: int  # the bytes of the results that are left pending
     is_awkward: bool  # it is a view that cuts across the split, as when a fused weight's results are taken apart
 
@@ -72,7 +72,7 @@ class Prober:
             {k: found for k, layout in table.items() if (found := _cut_of(layout))}
             for table in (dict(enumerate(layouts)), others)
         )
-        moved = sum(c.nbytes for c in tracer.log.collectives)
+        moved = min(sum(c.nbytes for c in tracer.log.collectives) * self.mesh.size, tensors[operand].nbytes)
         is_lopsided = any(x and x.owners for x in layouts) or (
             cut.dim.even and not all(c.dim.even for c in cuts.values())
         )

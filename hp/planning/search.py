@@ -17,6 +17,8 @@ from hp.timing.hardware import Hardware
 
 _MOST_NODES, _MOST_TRIED = 100_000, 60  # for candidates that have only an estimate
 _MOST_NODES_IN_FULL = 60_000  # for those that have had shallow trials, once one is known to fit
+_STRANGER = 0.95  # a further factor on the time of one that is like none of those tried
+_CURIOUS, _FEW_NODES = 0.75, 8_000  # and on any, while trials have cost next to nothing
 
 
 class Look(enum.Enum):
@@ -54,7 +56,7 @@ class Search:
         self.earlier = 0  # how many of those were tried for another goal
         self.failures: dict[Candidate, Exception] = {}
         self.nodes = dict.fromkeys(Look, 0)  # traced, by the look that the candidates had before
-        self.extended = Cost(1, 0)  # the last full trial's time over its shallow trials', and its memory beyond theirs
+        self.shallow_error = Cost(0, 0)  # by how much the last full trial cost more than its shallow ones said
         for candidate in space.candidates():
             self._add(candidate)
 
@@ -66,21 +68,22 @@ class Search:
     def _hopes(self) -> dict[Entry, Cost]:
         """For each candidate, the least that it may well cost."""
         errors = {
-            entry.family: Cost(
-                entry.cost.seconds / (entry.estimate.seconds or 1), entry.cost.peak_bytes - entry.estimate.peak_bytes
-            )
+            entry.family: Cost(*(known - estimated for known, estimated in zip(entry.cost, entry.estimate)))
             for entry in sorted(self.tried, key=lambda entry: -entry.cost.seconds)
         }
-        least = Cost(min((error.seconds for error in errors.values()), default=1), 0)
+        unknown = Cost(min((error.seconds for error in errors.values()), default=0), 0)
         hopes = {}
         for entry in self.entries.values():
-            cost = entry.cost
+            cost, (time, memory) = entry.cost, entry.look.value
             if entry.look is Look.ESTIMATE and entry.like:
                 cost = entry.like.cost
             elif entry.look is not Look.FULL:
-                error = self.extended if entry.look is Look.SHALLOW else errors.get(entry.family, least)
-                cost = Cost(cost.seconds * error.seconds, cost.peak_bytes + error.peak_bytes)
-            hopes[entry] = Cost(cost.seconds * entry.look.value[0], cost.peak_bytes * entry.look.value[1])
+                error = self.shallow_error if entry.look is Look.SHALLOW else errors.get(entry.family, unknown)
+                cost = Cost(cost.seconds + error.seconds, cost.peak_bytes + error.peak_bytes)
+                time *= _STRANGER if error is unknown else 1
+            if entry.look is Look.ESTIMATE and self.nodes[Look.ESTIMATE] < _FEW_NODES:
+                time *= _CURIOUS
+            hopes[entry] = Cost(cost.seconds * time, cost.peak_bytes * memory)
         return hopes
 
     def fastest(self, memory: float) -> Entry | None:
@@ -131,17 +134,21 @@ class Search:
             del self.entries[entry.candidate]
             return
         self.nodes[entry.look] += sum(trial.nodes for trial in trials)
-        costs = [Cost(trial.timing.seconds, trial.peak_bytes) for trial in trials]
-        cost = Cost(*(a + (b - a) * self._layers for a, b in zip(*costs))) if is_shallow else costs[0]
+        cost = self._extended(*trials) if is_shallow else Cost(trials[0].timing.seconds, trials[0].peak_bytes)
         if entry.look is Look.SHALLOW:
-            self.extended = Cost(cost.seconds / entry.cost.seconds, cost.peak_bytes - entry.cost.peak_bytes)
+            self.shallow_error = Cost(
+                cost.seconds - entry.cost.seconds, min(cost.peak_bytes - entry.cost.peak_bytes, 0)
+            )
         else:
             self.tried.append(entry)
         entry.cost, entry.trial, entry.look = cost, trials[-1], Look.SHALLOW if is_shallow else Look.FULL
 
-    @property
-    def _layers(self) -> float:
-        """How many times the shallower trial lacks what the deeper one adds."""
+    def _extended(self, shallow: Trial, deeper: Trial) -> Cost:
+        """Time is linear in depth. A peak also jumps while buckets fill, so its growth is taken from what piles up."""
         module = self.subject.module
         sizes = [sum(x.numel() for x in module.get_submodule(stack.names[0]).parameters()) for stack in self.stacks]
-        return sum(size * (len(stack.keys) - DEPTHS[0]) for size, stack in zip(sizes, self.stacks)) / sum(sizes)
+        lacking = sum(size * (len(stack.keys) - DEPTHS[1]) for size, stack in zip(sizes, self.stacks))
+        times = lacking / (sum(sizes) * (DEPTHS[1] - DEPTHS[0]))
+        growth = min(deeper.peak_bytes - shallow.peak_bytes, sum(deeper.piling_bytes) - sum(shallow.piling_bytes))
+        seconds = deeper.timing.seconds + times * (deeper.timing.seconds - shallow.timing.seconds)
+        return Cost(seconds, deeper.peak_bytes + times * growth)

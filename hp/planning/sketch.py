@@ -110,6 +110,12 @@ class Sketch:
         return dict.fromkeys(source for source in found if source is not None)
 
     @functools.cached_property
+    def causal_seconds(self) -> float:
+        attentions = [node for node in self.forward if is_attention(name_of(node))]
+        bound = {node: schema_of(node.op).bind(node.args, dict(node.kwargs)) for node in attentions}
+        return sum(self.seconds[node] for node in attentions if bound[node].get("is_causal"))
+
+    @functools.cached_property
     def weights(self) -> dict[Source, None]:
         return dict.fromkeys(s for s in self.sources.values() if s in self.trained or s in self.matrices)
 

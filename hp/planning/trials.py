@@ -13,6 +13,8 @@ from torch import nn
 
 from hp import trees
 from hp.compat import private
+from hp.graph.graph import Node
+from hp.graph.program import free
 from hp.layout import Mesh, P
 from hp.models.module import distribute_module
 from hp.models.plans import compact, named_tensors
@@ -38,6 +40,7 @@ class Specs(NamedTuple):
 class Trial(NamedTuple):
     timing: Timing
     peak_bytes: int
+    piling_bytes: tuple[int, int]  # what grows with depth: weights and state, and the more of activations and gradients
     out_specs: Any
     nodes: int  # that were traced: what it cost
 
@@ -106,7 +109,18 @@ class Subject:
         step = Jitted(shard(specs.mesh, None, None)(settled), compile=is_jitted and self.fn._compile)  # type: ignore[attr-defined]
         with self.sharded(specs, stacks, depth) as args:
             report = self.explained(policy, specs.mesh, args, step)
-        return Trial(report.timing(hardware), report.peak_bytes, out_specs[-1], len(policy.tracer.nodes))
+            trained = (layout_of(x).shard_bytes for x in self.module.parameters() if x.requires_grad)
+            gradients = sum(trained) if any(node.phase for node in policy.tracer.nodes) else 0
+        lasting = {var.storage for var in (*policy.tracer.stand_ins.external, *policy.optimizers.made)}
+        piling = sum(storage.nbytes for storage in lasting), max(gradients, _saved_bytes(policy.tracer.nodes))
+        return Trial(report.timing(hardware), report.peak_bytes, piling, out_specs[-1], len(policy.tracer.nodes))
+
+
+def _saved_bytes(nodes: list[Node]) -> int:
+    """What the first forward pass has made, and still holds at its end."""
+    kernels = [kernel for node in nodes if not node.phase for kernel in node.kernels]
+    made = {var.storage for kernel in kernels for var in kernel.outs if not var.storage.external}
+    return sum(storage.nbytes for storage in made - {kernel.args[0] for kernel in kernels if kernel.target is free})
 
 
 def _without_data(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

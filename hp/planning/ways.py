@@ -35,16 +35,16 @@ class Way:
     @functools.cached_property
     def nodes(self) -> dict[Node, None]:
         """Those whose work it divides."""
-        return {node: None for c in self.colours for node, step in c.outcomes.items() if step.results or step.summed}
+        return {node: None for c in self.colours for node, step in c.outcomes if step.results or step.summed}
 
     @functools.cached_property
     def sums(self) -> dict[Node, int]:
         """The bytes that ops leave pending."""
-        return {node: step.summed for c in self.colours for node, step in c.outcomes.items() if step.summed}
+        return {node: step.summed for c in self.colours for node, step in c.outcomes if step.summed}
 
     @functools.cached_property
     def moves(self) -> dict[Node, int]:
-        return {node: step.moved for c in self.colours for node, step in c.outcomes.items() if step.moved}
+        return {node: step.moved for c in self.colours for node, step in c.outcomes if step.moved}
 
     @functools.cached_property
     def whole_inputs(self) -> dict[Symbol, Node]:
@@ -76,7 +76,7 @@ class Way:
     @functools.cached_property
     def kinds(self) -> list[Hashable]:
         """In the order of the graph, which is the same for any size of axis."""
-        ordered = sorted(self.colours, key=lambda colour: min(map(self.sketch.forward.__getitem__, colour.outcomes)))
+        ordered = sorted(self.colours, key=lambda colour: min(self.sketch.forward[node] for node, _ in colour.outcomes))
         return list(dict.fromkeys(map(self.kind_of, ordered)))
 
     def without(self, kinds: Iterable[Hashable]) -> "Way":

@@ -72,8 +72,10 @@ class _Clocks:
         for storage in work.reads if self.arrivals else ():
             if storage in self.arrivals:
                 self.wait_until(*self.arrivals.pop(storage))
-        launches = work.is_launched * (work.calls if self.traits.is_host else 1)
+        launches = work.is_launched * (work.calls if self.traits.is_host else min(work.calls, 1))
         python = self.traits.dispatch * work.calls if work.kind is Kind.DISPATCH else self.traits.launch * launches
+        if work.loops_on_cpus and not self.traits.is_host:
+            python /= 8
         self.python = (self.now if self.traits.is_host else self.python) + python
         end = max(self.now, self.python) + seconds
         self.compute[work.line] += end - self.now

@@ -17,7 +17,9 @@ def kernel_seconds(work: Work, hardware: Hardware) -> float:
     traits = hardware._traits
     if not (work.nbytes or work.flops) or (work.is_only_on_cpus and not traits.is_host):
         return 0
-    seconds = traits.kernel + work.nbytes / (hardware.memory_bandwidth * traits.memory_efficiency)
+    seconds = traits.kernel * (not work.loops_on_cpus) + work.nbytes / (
+        hardware.memory_bandwidth * traits.memory_efficiency
+    )
     if work.flops:
         rate = traits.rates[min(work.itemsize.bit_length() - 1, 3)]
         if work.itemsize == 4 and not traits.is_host and torch.backends.cuda.matmul.fp32_precision == "tf32":

@@ -18,6 +18,7 @@ from hp.ops.schema import schema_of
 from hp.runtime.backends.distributed import buffer_bytes
 from hp.timing.arithmetic import bytes_of, calls_of, flops_of, is_attention, name_of
 
+_VIEW = 0.4  # of the time that the host takes to start a kernel
 _UNFUSED = ("sort", "topk", "cum", "linalg", "_fft", "embedding_dense_backward", "_foreach", "_fused_")
 
 
@@ -39,8 +40,9 @@ class Work:
     nbytes: float = 0  # to and from the rank's own memory
     itemsize: int = 4  # of a product's operands
     is_launched: bool = True  # by Python, and not by a CUDA graph
-    calls: int = 1  # how many ordinary ones it is worth on a CPU, if it is for lists of tensors or of experts
+    calls: float = 1  # how many ordinary ones it costs the host. A GPU has one kernel for a list or for all experts
     is_only_on_cpus: bool = False  # it scales dropout's mask, which a GPU does as it draws
+    loops_on_cpus: bool = False  # it is for one tensor of a list that a GPU would take in one call
     hops: tuple[Hop, ...] = ()
     reads: tuple[Storage, ...] = ()
     makes: tuple[Storage, ...] = ()  # of a collective
@@ -95,9 +97,13 @@ def on_rank(kernels: Iterable[Kernel], rank: Coords) -> list[tuple[Kernel, Home 
 
 
 def works_of(
-    kernels: Iterable[Kernel], rank: Coords, is_compiled: bool = False, kept: Sequence[Var] = ()
+    kernels: Iterable[Kernel],
+    rank: Coords,
+    is_compiled: bool = False,
+    kept: Sequence[Var] = (),
+    loops_on_cpus: bool = False,
 ) -> list[Work]:
-    """`kept` has the outputs of a compiled program."""
+    """`kept` has the outputs of a compiled program. loops_on_cpus: see `Work`."""
     works, line, masks = list[Work](), "", set[Storage]()
     own = [pair for pair in on_rank(kernels, rank) if not (is_compiled and pair[0].is_view)]
     readers = collections.Counter(var.storage for var in (*kept, *(var for k, _ in own for var in k.reads)))
@@ -112,7 +118,7 @@ def works_of(
                 work = dataclasses.replace(work, is_launched=not is_compiled, is_only_on_cpus=not is_compiled)
             if name_of(kernel) == "bernoulli_":
                 masks.update(kernel.writes)
-            works.append(work)
+            works.append(dataclasses.replace(work, loops_on_cpus=True) if loops_on_cpus else work)
     return works
 
 
@@ -131,7 +137,7 @@ def _work(kernel: Kernel, line: str, home: Home | None) -> Work:
         copied = 2 * buffer_bytes(hops) if len(hops) > 1 else 0
         return Work(Kind.COLLECTIVE, line, hops[0].source.home, nbytes=copied, hops=hops, reads=reads, makes=makes)
     if kernel.is_view:
-        return Work(Kind.MEMORY, line, home)
+        return Work(Kind.MEMORY, line, home, calls=_VIEW)
     nbytes = sum(sum(sizes.values()) for sizes in bytes_of(kernel))
     if not (flops := flops_of(kernel) * kernel.share):
         return Work(Kind.MEMORY, line, home, nbytes=nbytes, calls=calls_of(kernel), reads=reads)

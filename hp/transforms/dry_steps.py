@@ -10,6 +10,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from hp import trees
 from hp.compat import patches
+from hp.graph.graph import Node
 from hp.graph.program import Kernel, Var
 from hp.runtime.adapters.optimizers import split_state
 from hp.runtime.context import state
@@ -24,6 +25,8 @@ class DrySteps:
         self.schedulers: dict[Any, dict[str, Any]] = {}  # the attributes that each had
         self.is_steady = is_steady
         self.made: dict[Var, None] = {}  # in a steady step, the state that an earlier one would have made
+        self.looping: set[Node] = set()  # the nodes of steps for which torch would use its `_foreach_` ops on a GPU
+        self._first_node = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -32,7 +35,7 @@ class DrySteps:
                 register_optimizer_step_pre_hook(self._start),
                 register_optimizer_step_post_hook(self._end),
                 patches.compiling(self._is_compiling),
-                patches.around_attributes([LRScheduler], object.__getattribute__, self._set),
+                patches.around_attributes([LRScheduler], object.__getattribute__, lambda *args: self._set(*args)),
             ):
                 yield
         finally:
@@ -68,12 +71,14 @@ class DrySteps:
             for group in optimizer.param_groups:
                 group["params"] = list(map(on_device, group["params"]))
         split_state(optimizer)
-        self.stepping = True
+        self.stepping, self._first_node = True, len(self.tracer.nodes)
         return (optimizer, *map(self._outside, args[1:])), {name: self._outside(item) for name, item in kwargs.items()}
 
     def _end(self, optimizer: Optimizer, *_: Any) -> None:
         if state.tracer is self.tracer:
             self.stepping = False
+            if optimizer.defaults.get("foreach", False) is None and not optimizer.defaults.get("fused"):
+                self.looping.update(self.tracer.nodes[self._first_node :])
             for x in trees.tensors(list(optimizer.state.values())) if self.is_steady else ():
                 self.made.update(dict.fromkeys(self.tracer.symbol(x).shards))
 

@@ -149,8 +149,10 @@ class Explaining(Guessing):
             running = [node for node in eager if node not in self._aside]
             nodes += [*running, *optimised.nodes]
             kernels += [k for node in eager for k in node.kernels if node not in self._aside or k.target is free]
-            for inserted, run in itertools.groupby(running, self._inserted.get):
-                parts.append(inserted or functools.partial(works_of, self.optimizers.steady(_dispatched(run))))
+            kind_of = lambda node: (self._inserted.get(node), node in self.optimizers.looping)
+            for (inserted, loops), run in itertools.groupby(running, kind_of):
+                own = self.optimizers.steady(_dispatched(run))
+                parts.append(inserted or functools.partial(works_of, own, loops_on_cpus=loops))
             program = lowering.for_replay(lowering.simplified(lowered := lowering.lower(optimised)))
             kernels += _replayed(program, lowered.outputs, _frees(graph))
             is_compiled = start in self._compiled
