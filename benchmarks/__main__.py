@@ -44,6 +44,8 @@ SUITES: dict[str, tuple[int, bool, Callable[[], None]]] = {
     "long": (2, False, lambda: later("training").long_run(600)),
     "published": (1, False, lambda: later("published").run()),
     "predictions": (2, True, lambda: later("predictions").run(7)),
+    "choices": (2, True, lambda: later("choices").measured(15)),
+    "choices-large": (1, False, lambda: later("choices").predicted()),
     "gpu": (8, False, lambda: blocks.run("8b", ALL, 20, "cuda", False)),
     # These two only show that the benchmark runs.
     "gpu-short": (8, False, lambda: blocks.run("8b, 2 layers", [*EAGER, "hp compiled"], 10, "cuda", False)),

@@ -1,4 +1,4 @@
-"""Fine-tune an unmodified GPT-2 on a 2x2 mesh with Megatron's plan, beside plain torch.
+"""Fine-tune an unmodified GPT-2 on four ranks, under a plan that hp chooses, beside plain torch.
 
 python examples/finetune_gpt2.py                              # four simulated ranks
 torchrun --nproc-per-node 4 examples/finetune_gpt2.py         # four processes
@@ -7,6 +7,7 @@ torchrun --nproc-per-node 4 examples/finetune_gpt2.py         # four processes
 import argparse
 import collections
 import copy
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -18,20 +19,11 @@ import torch
 import transformers
 
 import hp
-from hp import P
 
 MODEL = "distilbert/distilgpt2"
+RANKS = int(os.environ.get("WORLD_SIZE", 4))
 BATCH, LENGTH, RATE, TOLERANCE = 4, 48, 2e-3, 1e-4
 NO_DROPOUT: dict[str, Any] = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
-QKV = hp.Interleaved("tp", groups=3)
-PLAN = {  # GPT-2 stores a weight as (in, out)
-    r"c_attn\.weight$": P(None, QKV),
-    r"c_attn\.bias$": P(QKV),
-    r"c_fc\.weight$": P(None, "tp"),
-    r"c_fc\.bias$": P("tp"),
-    r"c_proj\.weight$": P("tp", None),
-    r"wte\.weight$": P("tp", None),  # the vocabulary; the head is tied to it
-}
 
 
 def read_text(path: Path) -> str:
@@ -50,7 +42,7 @@ def load(name: str, text: str, say: Callable[[str], None]) -> tuple[torch.nn.Mod
             huggingface_hub.hf_hub_download(name, "config.json")
         config = transformers.AutoConfig.from_pretrained(name)
         if config.model_type != "gpt2":
-            sys.exit(f"{name} is a {config.model_type} model, and this plan is GPT-2's. Try openai-community/gpt2.")
+            sys.exit(f"{name} is a {config.model_type} model, and this demo is for GPT-2. Try openai-community/gpt2.")
         tokens = transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
         return transformers.GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32, **NO_DROPOUT), tokens
     except huggingface_hub.errors.LocalEntryNotFoundError as error:
@@ -94,30 +86,37 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    mesh = hp.Mesh((2, 2), ("dp", "tp"))
-    say = lambda line: print(line, flush=True) if mesh.is_main else None
+    is_main = hp.Mesh((RANKS,), ("all",)).is_main
+    say = lambda line: print(line, flush=True) if is_main else None
     text = read_text(options.text)
     if len(text.split()) < 2 and len(text.strip()) < 8:
         sys.exit(f"{options.text} has too little text to train on. Give it a sentence or more.")
     say(f"Loading {options.model} ...")
     model, tokens = load(options.model, text, say)
     data = batches(tokens, options.steps, min(LENGTH, model.config.n_positions))
-    reference = trainer(copy.deepcopy(model)) if mesh.is_main else None
-    sharded_step = hp.jit(trainer(hp.distribute_module(model, mesh, PLAN)))
+    reference = trainer(copy.deepcopy(model)) if is_main else None
+
+    say(f"Timing this machine, and choosing a plan for {RANKS} ranks ...")
+    step = trainer(model)
+    choice = hp.auto(step, data[0], mesh=RANKS, module=model)
+    say(f"\n{choice}\n")
+    mesh = hp.Mesh(choice.shape, choice.axis_names)
+    hp.distribute_module(model, mesh, choice.plan, outputs=choice.outputs)
+    sharded_step = hp.jit(hp.shard(mesh, choice.in_specs, choice.out_specs)(step))
 
     say(f"Training on {len(tokens):,} tokens, on {mesh}. The first step traces.\n")
     say("step    hp loss  torch loss  difference  hp seconds")
     worst = 0.0
-    for step, ids in enumerate(data, 1):
+    for number, ids in enumerate(data, 1):
         began = time.perf_counter()
         with hp.record() as log:
-            loss = sharded_step(hp.distribute(ids, mesh, P("dp")))
+            loss = sharded_step(ids)
         seconds = time.perf_counter() - began
         if reference:
             want = reference(ids)
             difference = abs(loss.item() - want.item())
             worst = difference if not difference <= worst else worst
-            say(f"{step:4} {loss.item():10.6f} {want.item():11.6f} {difference:11.1e} {seconds:11.1f}")
+            say(f"{number:4} {loss.item():10.6f} {want.item():11.6f} {difference:11.1e} {seconds:11.1f}")
 
     mine = sum(hp.local_shards(weight)[0].nbytes for weight in model.parameters())
     say(f"\nParameters: {mine / 1e6:.1f} MB a rank, of {sum(w.nbytes for w in model.parameters()) / 1e6:.1f} MB.")

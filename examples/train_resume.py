@@ -14,11 +14,21 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
-from finetune_gpt2 import LENGTH, NO_DROPOUT, PLAN, batches, read_text
+from finetune_gpt2 import LENGTH, NO_DROPOUT, batches, read_text
 
 import hp
+from hp import P
 
 RATE, WARM_UP = 1e-4, 4
+QKV = hp.Interleaved("tp", groups=3)
+PLAN = {  # Megatron's. GPT-2 stores a weight as (in, out)
+    r"c_attn\.weight$": P(None, QKV),
+    r"c_attn\.bias$": P(QKV),
+    r"c_fc\.weight$": P(None, "tp"),
+    r"c_fc\.bias$": P("tp"),
+    r"c_proj\.weight$": P("tp", None),
+    r"wte\.weight$": P("tp", None),  # the vocabulary; the head is tied to it
+}
 
 
 def fetch(name: str) -> tuple[str, Any, Any]:
@@ -79,7 +89,7 @@ def main() -> None:
         say(f"Starting from {options.model} on {mesh}. Rank 0 is process {os.getpid()}.")
 
     for ids in data[run["step"] :]:
-        ids = hp.distribute(ids, mesh, hp.P("dp"))
+        ids = hp.distribute(ids, mesh, P("dp"))
         loss = model(ids, labels=ids).loss
         loss.backward()
         optimizer.step()

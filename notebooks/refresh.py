@@ -15,6 +15,11 @@ NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 
 def run(notebook: nbformat.NotebookNode) -> None:
     nbclient.execute(notebook, record_timing=False, coalesce_streams=True)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":  # hp.auto leaves a blank line where it showed its progress
+            cell.outputs = [
+                out for out in cell.outputs if out.get("name") != "stderr" or out.text.strip()
+            ]
 
 
 def for_github(output: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:

@@ -24,7 +24,7 @@ def test_without_a_network_it_says_so_and_trains_on_the_users_text(monkeypatch, 
     run(monkeypatch, "--text", text)  # it exits with an error if the losses differ
     printed = capsys.readouterr().out
     assert "No network" in printed and "Training on 23 tokens" in printed
-    assert "0 fallbacks" in printed and "all_gather" not in printed
+    assert "0 fallbacks" in printed and "plan = {" in printed and "Runners-up" in printed
 
 
 @pytest.mark.parametrize(

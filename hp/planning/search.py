@@ -76,12 +76,16 @@ class Search:
         for entry in self.entries.values():
             cost, (time, memory) = entry.cost, entry.look.value
             if entry.look is Look.ESTIMATE and entry.like:
-                cost = entry.like.cost
+                more_work = max(entry.estimate.seconds - entry.like.estimate.seconds, 0)
+                leaves_more_whole = entry.candidate.dropped != entry.like.candidate.dropped
+                cost = Cost(entry.like.cost.seconds + leaves_more_whole * more_work / 2, entry.like.cost.peak_bytes)
             elif entry.look is not Look.FULL:
                 error = self.shallow_error if entry.look is Look.SHALLOW else errors.get(entry.family, unknown)
                 cost = Cost(cost.seconds + error.seconds, cost.peak_bytes + error.peak_bytes)
                 time *= _STRANGER if error is unknown else 1
-            if entry.look is Look.ESTIMATE and self.nodes[Look.ESTIMATE] < _FEW_NODES:
+            if entry.trial and not entry.is_varied:  # one of its variants may be faster
+                time = Look.ESTIMATE.value[0]
+            if not entry.is_varied and self.nodes[Look.ESTIMATE] < _FEW_NODES:
                 time *= _CURIOUS
             hopes[entry] = Cost(cost.seconds * time, cost.peak_bytes * memory)
         return hopes

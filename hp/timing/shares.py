@@ -12,7 +12,7 @@ from hp.timing.arithmetic import is_attention
 
 def share_of(node: Node, filled: Mapping[Buffer, float]) -> float:
     """Over those of its kernels. `filled` has the share of experts' rows in use, by the tensor that counts them."""
-    if node.kind is not Kind.OP or not isinstance(node.op, Op) or not node.sharded:
+    if node.kind not in (Kind.OP, Kind.PART) or not isinstance(node.op, Op) or not node.sharded:
         return 1
     schema = schema_of(node.op)
     if "experts" in schema.name or "by_expert" in schema.name:
@@ -21,9 +21,10 @@ def share_of(node: Node, filled: Mapping[Buffer, float]) -> float:
         symbols = [*(node.moved.get(symbol, symbol) for symbol in node.operands[:2]), *node.results]
         stacks: list[Any] = [symbol.layout for symbol in symbols if symbol.layout and symbol.layout.ndim == 3]
         return stacks[0].dims[0].longest / max(stacks[0].shape[0], 1) if len(stacks) == 1 else 1
-    if is_attention(schema.name) and schema.bind(node.args, dict(node.kwargs)).get("is_causal"):
-        layout: Any = node.results[0].layout
-        if (queries := layout.dims[2]).axes and layout.mesh.backend != "simulated":  # only one rank was traced
+    if is_attention(schema.name) and (bound := schema.bind(node.args, dict(node.kwargs))).get("is_causal"):
+        out = bound.get("out") or next(iter(node.results), bound["query"])  # it is split as the queries were
+        layout: Any = node.moved.get(out, out).layout
+        if layout and (queries := layout.dims[2]).axes and layout.mesh.backend != "simulated":  # one rank was traced
             most = max(_pairs(queries, coords) for coords in layout.mesh.coords(queries.axes))
             return most / (_pairs(queries, layout.mesh.local_coords[0]) or most)
     return 1

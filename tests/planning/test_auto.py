@@ -138,7 +138,7 @@ def test_what_is_pinned_is_kept():
 
 def test_stages_are_kept_and_the_other_axis_is_searched():
     model, mesh = copy.deepcopy(plain := transformer(2, 16, 2, "cpu")), hp.Mesh((2, 2), ("pp", "x"))
-    micros, run = list(torch.randn(3, 4, 1, 16).double()), hp.pipeline(lambda x: model(x).square().mean())
+    micros, run = list(torch.randn(3, 32, 1, 16).double()), hp.pipeline(lambda x: model(x).square().mean())
     choice = hp.auto(run, micros, mesh=mesh, module=model, hardware=SLOW, pinned=hp.stages(model, mesh, "pp"))
     assert all(spec.on == {"pp": int(name[0])} for name, spec in specs(choice, model).items())
     assert choice.in_specs == (P("x"),) and choice.timing.bubble > 0

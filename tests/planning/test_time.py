@@ -46,6 +46,8 @@ def test_causal_attention_counts_the_rank_with_the_latest_queries(kind, entry, s
     x = layout(mesh_of(4, backend=kind), (1, 1, 64, 8), None, None, entry)
     report = hp.explain(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), x)
     assert report.flops == pytest.approx(share * 2 * 64 * 64 * 8, rel=0.04)  # tiles overlap a little
+    both = hp.explain(torch.func.grad(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True).sum()), x)
+    assert both.flops == pytest.approx(3.5 * report.flops, rel=0.01)
 
 
 def test_experts_count_balanced_routing_and_not_their_buffers():
