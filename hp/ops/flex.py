@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask
 
 from hp.compat import private
+from hp.ops import own
 from hp.ops.operand import dense_strides
 
 Tensor = torch.Tensor
@@ -36,7 +37,6 @@ _STRIP = 1 << 22  # about how many elements of a mask exist at once, while its b
 _MODS = "Tensor[] captured, Tensor?[] places, str[] roles, str mask_mod, int[] block_size"
 _ATTENTION = f"Tensor query, Tensor key, Tensor value, Tensor?[] blocks, {_MODS}, str score_mod, float scale"
 _ATTENTION += ", str options, int compiler"
-_library = torch.library.Library("hp", "FRAGMENT")
 _backends: list[Any] = []  # those that users gave torch.compile. An op can take only a number: its `compiler`
 
 
@@ -243,10 +243,7 @@ def _backward_fake(query: Tensor, key: Tensor, value: Tensor, blocks: Any, captu
 
 
 def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    _library.define(name + signature, tags=[torch.Tag.cudagraph_unsafe])  # any call may compile
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hp::{name}", fake, lib=_library)
-    return getattr(torch.ops.hp, name).default
+    return own.define(name + signature, real, fake, [torch.Tag.cudagraph_unsafe])  # any call may compile
 
 
 attention = _define("flex_attention", f"({_ATTENTION}) -> (Tensor, Tensor, Tensor)", _attention, _attention_fake)

@@ -14,14 +14,9 @@ import torch
 from hp.graph.executors.codegen import starter
 from hp.graph.lowering.overlap import wait
 from hp.graph.program import Exchange, Kernel, Var, mapped
+from hp.ops import own
 from hp.ops.schema import results, schema_of
 
-# Each call takes a token from the one before, so that no rank's compiler drops or reorders one.
-_library = torch.library.Library("hp", "FRAGMENT")
-_library.define(
-    "as_it_is(Tensor[] operands, Tensor token, int number, str forms) -> Tensor[]",
-    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides),
-)
 _kernels: dict[int, tuple[Kernel, Callable[..., Any]]] = {}
 _numbers = itertools.count()
 
@@ -89,9 +84,14 @@ def _run(operands: list[torch.Tensor], token: torch.Tensor, number: int, forms: 
     return [*map(_as_traced, results(run(*args, **kwargs)), made(kernel)), token.new_empty(1)]
 
 
-_library.impl("as_it_is", _run, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake("hp::as_it_is", lib=_library)
-def _(operands: list[torch.Tensor], token: torch.Tensor, number: int, forms: str) -> Any:
+def _fake(operands: list[torch.Tensor], token: torch.Tensor, number: int, forms: str) -> Any:
     return [*map(Var.blank, made(_kernels[number][0])), token.new_empty(1)]
+
+
+# Each call takes a token from the one before, so that no rank's compiler drops or reorders one.
+own.define(
+    "as_it_is(Tensor[] operands, Tensor token, int number, str forms) -> Tensor[]",
+    _run,
+    _fake,
+    [torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides],
+)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from hp.layout import Dim, Layout
+from hp.ops import own
 from hp.ops.factors import Factors, Here, Plan
 from hp.ops.rules.helpers.forms import blank
 from hp.ops.rules.helpers.grouped import grouped_product
@@ -21,7 +22,6 @@ from hp.ops.table import rule
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
-_LIBRARY = torch.library.Library("hp", "FRAGMENT")
 
 
 def _op(signature: str, shapes: Callable[..., Any], tags: Any = (), returns: str = "Tensor") -> Callable[..., Any]:
@@ -31,13 +31,7 @@ def _op(signature: str, shapes: Callable[..., Any], tags: Any = (), returns: str
         found = shapes(*args)
         return tuple(map(args[0].new_empty, found)) if isinstance(found, list) else args[0].new_empty(found)
 
-    def define(kernel: Callable[..., Any]) -> Any:
-        _LIBRARY.define(f"{(name := kernel.__name__)}({signature}) -> {returns}", tags=tags)
-        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"hp::{name}", fake, lib=_LIBRARY)
-        return getattr(torch.ops.hp, name).default
-
-    return define
+    return lambda kernel: own.define(f"{kernel.__name__}({signature}) -> {returns}", kernel, fake, tags)
 
 
 @_op("Tensor x, Tensor index", lambda x, index: (*index.shape, x.shape[3]))

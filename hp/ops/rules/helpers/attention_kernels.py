@@ -7,6 +7,7 @@ import torch
 
 from hp.compat import private
 from hp.compat.private import Op
+from hp.ops import own
 from hp.ops.meta import STATIC_MENDS
 from hp.ops.schema import Kwargs, schema_of
 
@@ -17,7 +18,6 @@ EFFICIENT = "_scaled_dot_product_efficient_attention"
 CUDNN = "_scaled_dot_product_cudnn_attention"
 OTHER_DEVICES = "_scaled_dot_product_fused_attention_overrideable"
 KERNELS = [CPU, FLASH, EFFICIENT, CUDNN, OTHER_DEVICES]
-_LIBRARY = torch.library.Library("hp", "FRAGMENT")
 
 
 def _mend_efficient(out: Any, bound: Kwargs) -> Any:
@@ -60,19 +60,12 @@ def _reseeded(name: str) -> Op:
             if last:
                 torch.rand((), device=device)
 
-    signature = str(private.schema(op)).partition("(")[2]
-    _LIBRARY.define(
-        f"{name}(int stream, bool last, Tensor? after, {signature}",
-        tags=[torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe],
-    )
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-
     def fake(stream: int, last: bool, after: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         out = op(*args, **kwargs)
         return _MENDS[name](out, schema_of(op).bind(args, kwargs)) if name in _MENDS else out
 
-    torch.library.register_fake(f"hp::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.hp, name).default
+    schema = f"{name}(int stream, bool last, Tensor? after, {str(private.schema(op)).partition('(')[2]}"
+    return own.define(schema, real, fake, [torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe])
 
 
 RESEEDED = {name: _reseeded(name) for name in KERNELS if name != CPU}
