@@ -125,7 +125,7 @@ def predicted() -> None:
         say(f"  {choice.seconds:7.3f} s {choice.peak_bytes / 1e9:6.1f} GB  hp.auto: {choice.description}")
         for hand in hands:
             # A steady step, as the choice's figures are of: the optimizer's state is there already.
-            report = explained_by(Explaining(is_steady=True), hand.applied(build(), "abstract"), (batch,), {})
+            report = explained_by(Explaining(is_trial=True), hand.applied(build(), "abstract"), (batch,), {})
             say(f"  {report.seconds(H100):7.3f} s {report.peak_bytes / 1e9:6.1f} GB  {hand}")
 
 

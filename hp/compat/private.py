@@ -87,6 +87,11 @@ def fake_mode(**options: Any) -> FakeTensorMode:
     return mode
 
 
+def replace_dispatch(mode: FakeTensorMode, run: Callable[..., Any]) -> None:
+    """For the ops on this mode's tensors."""
+    vars(mode)["dispatch"] = run
+
+
 def fake(
     mode: FakeTensorMode,
     shape: Any,
@@ -242,6 +247,9 @@ def has_step_hooks(optimizer: Any) -> bool:
 
     own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     return any(own) or len(_global_optimizer_pre_hooks) > 1 or bool(_global_optimizer_post_hooks)
+
+
+SCALERS_OVERFLOW_CHECK = "_maybe_opt_step"  # a method, which steps the optimizer unless a gradient has overflowed
 
 
 def start_scaling(scaler: Any, device: torch.device) -> None:

@@ -20,8 +20,9 @@ def _table(name: str, specs: Mapping[str, P]) -> Iterator[str]:
 
 
 def text(choice: Choice) -> str:
+    options = "".join(f", {name}={value!r}" for name, value in choice._mesh_options.items())
     code = [
-        f"mesh = Mesh({choice.shape}, {choice.axis_names})",
+        f"mesh = Mesh({choice.shape}, {choice.axis_names}{options})",
         *_table("plan", choice.plan),
         *_table("outputs", choice.outputs),
         f"in_specs = {choice.in_specs!r}",

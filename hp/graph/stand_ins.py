@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -125,6 +125,18 @@ class StandIns:
             if isinstance(x, ShardedTensor):
                 loans.lend(x, self)
         return x if isinstance(x, ShardedTensor) else self.captured[id(x)][1]
+
+    def retire(self) -> None:
+        """From now on, an op on a stand-in that was kept somewhere raises. It would silently give more stand-ins."""
+        name = self.policy.name
+
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            raise ShardingError(
+                f"{user_line()} uses a tensor that was made under {name}, and so has no data. Something has kept it, "
+                f"such as a cache: empty that, or fill it by a real call before you call {name}."
+            )
+
+        private.replace_dispatch(self.fakes, refuse)
 
     def forget_arguments(self) -> None:
         """Let go of the caller's memory."""

@@ -3,6 +3,7 @@
 import math
 import numbers
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from hp.planning.choice import Choice
 from hp.planning.depth import stacks_in
 from hp.planning.reasons import described, nothing_fits, runners_up
 from hp.planning.search import Entry, Search
-from hp.planning.sketch import Sketch, sketch_of
+from hp.planning.sketch import Sketch, nbytes, sketch_of
 from hp.planning.trials import Subject
 from hp.planning.ways import Ways
 from hp.runtime.context import state
@@ -74,6 +75,7 @@ def auto(
         )
     if best.cost.peak_bytes > limit:
         raise ShardingError(nothing_fits(search, best, limit))
+    _warn(ways.sketch)
     return _choice(search, best, limit, pinned or {})
 
 
@@ -89,6 +91,8 @@ def _check(subject: Subject, mesh: Any, memory: Any) -> None:
     if any(isinstance(leaf, Layout) for leaf in leaves(subject.args)):
         raise ShardingError('hp.auto takes tensors, not layouts. torch.empty(shape, device="meta") takes no memory.')
     for source, x in subject.sources.items():
+        if nn.parameter.is_lazy(x):
+            raise ShardingError(f"{source} has no shape yet. Call the module once before hp.auto.")
         if layout_or_none(x):
             raise ShardingError(
                 f"{source if isinstance(source, str) else 'an argument'} is sharded already. Call hp.auto on plain "
@@ -134,6 +138,21 @@ def _sketch(subject: Subject, device: torch.device, hardware: Hardware) -> Sketc
     return sketch_of(subject, [], device, hardware)
 
 
+def _warn(sketch: Sketch) -> None:
+    if sketch.guessed:
+        warnings.warn(
+            "the step reads a number from a tensor, or has a size that depends on data. hp.auto has made that up, and "
+            "hp.jit will refuse the step: run it without jit, or return the tensor and read it outside.",
+            stacklevel=3,
+        )
+    if sketch.other_bytes > max(sum(map(nbytes, sketch.sources)) / 10, 1 << 20):
+        warnings.warn(
+            f"the step uses {sketch.other_bytes:,} bytes of tensors that hp.auto can't shard, which stay whole on "
+            "every rank. Pass the model as module=, and other tensors as arguments, or in lists, dicts or dataclasses.",
+            stacklevel=3,
+        )
+
+
 def _show(text: str) -> None:
     """On one line of the first rank's stderr, which the next call writes over."""
     if not (process() or (0,))[0]:
@@ -161,4 +180,14 @@ def _choice(search: Search, best: Entry, memory: float, pinned: Mapping[str, P])
         timing=best.trial.timing,
         description=described(best.candidate),
         runners_up=runners_up(search, best, memory),
+        _mesh_options=_options(search.space),
     )
+
+
+def _options(space: Space) -> dict[str, Any]:
+    """Those of a given mesh that are not the defaults."""
+    found: dict[str, Any] = {} if space.device.type == "cpu" else {"device": space.device.type}
+    if isinstance(mesh := space.mesh, Mesh):
+        usual = Mesh(mesh.shape, mesh.axis_names, backend="abstract")
+        found |= {name: getattr(mesh, name) for name in ("ranks", "rng") if getattr(mesh, name) != getattr(usual, name)}
+    return found

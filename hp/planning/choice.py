@@ -38,6 +38,7 @@ class Choice:
     timing: Timing
     description: str
     runners_up: tuple[RunnerUp, ...]
+    _mesh_options: dict[str, Any]  # for the printed code
 
     def __repr__(self) -> str:
         from hp.display import choices

@@ -1,6 +1,6 @@
 """Colours: the dims of a sketch that must be split together, such as those that count an attention's heads.
 
-A *seed* is one dim of a weight or an argument, split over an axis. Probes follow it through the graph. Two seeds
+A *seed* is one dim of a weight or of data, split over an axis. Probes follow it through the graph. Two seeds
 have one colour if they come to split some tensor alike, or if an op splits the one's tensor to match the other's.
 """
 
@@ -26,6 +26,7 @@ class Seed(NamedTuple):
     source: Source
     dim: int
     groups: int  # as for `Interleaved`
+    is_free: bool  # no op has to move what it splits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,10 +83,14 @@ class _Painter:
         sketch, found = self.sketch, {}
         for symbol, source in sketch.sources.items():
             is_buffer = isinstance(source, str) and source not in sketch.weights
-            for d, size in enumerate(() if is_buffer else symbol.shards[0].shape):
+            for d, size in enumerate(
+                symbol.shards[0].shape if source in sketch.weights or source in sketch.data else ()
+            ):
                 if size >= self.prober.mesh.size and (d or source not in sketch.experts):
                     groups, reach = self._best_groups(symbol, d, _GROUPS if source in sketch.weights else ())
-                    found[Seed(source, d, groups)] = reach
+                    is_free = not any(outcome.moved for _, outcome in self.outcomes(reach))
+                    if is_free or not is_buffer:
+                        found[Seed(source, d, groups, is_free)] = reach
         return found
 
     def _best_groups(self, symbol: Symbol, d: int, options: Sequence[int]) -> tuple[int, dict[Split, None]]:

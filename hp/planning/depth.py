@@ -75,10 +75,10 @@ def skip_layers(module: nn.Module, stacks: list[Stack], depth: int) -> None:
 
 
 def representative(name: str, stacks: list[Stack]) -> str:
-    """For a name in a layer that is skipped, the same in the last layer that never is."""
+    """For a name in a layer that is skipped, the same in one that never is. Those take turns."""
     for stack in stacks:
         prefix = f"{stack.parent}.".removeprefix(".")
         key, dot, rest = name.removeprefix(prefix).partition(".")
         if name.startswith(prefix) and key in stack.keys[DEPTHS[0] :]:
-            return prefix + stack.keys[DEPTHS[0] - 1] + dot + rest
+            return prefix + stack.keys[stack.keys.index(key) % DEPTHS[0]] + dot + rest
     return name

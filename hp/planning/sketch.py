@@ -22,6 +22,7 @@ from hp.timing.work import works_of
 from hp.transforms.explaining import Explaining
 
 _COPIES = ("_to_copy", "clone", "_unsafe_view")
+_LARGE = 0.01  # of the bytes of all sources
 
 
 class Call(NamedTuple):
@@ -36,7 +37,7 @@ class _Sketching(Explaining):
     sketches_experts = True
 
     def __init__(self) -> None:
-        super().__init__(is_steady=True)
+        super().__init__(is_trial=True)
         self.experts: list[Symbol] = []
         self.calls: list[Call] = []  # an inner one before the one around it
         self._starts: list[int] = []
@@ -81,6 +82,8 @@ class Sketch:
     is_training: bool
     state_bytes: float  # that lasts, for a byte of weights: gradients and the optimizer's
     peak_bytes: int  # of the shallow step
+    guessed: bool  # as for `explain`
+    other_bytes: int  # of the tensors from outside that are no sources
 
     @functools.cached_property
     def makers(self) -> dict[Symbol, Node]:
@@ -120,6 +123,13 @@ class Sketch:
         return dict.fromkeys(s for s in self.sources.values() if s in self.trained or s in self.matrices)
 
     @functools.cached_property
+    def data(self) -> dict[Source, None]:
+        """The other arguments, and the buffers that are large, such as a cache of keys."""
+        least = _LARGE * sum(map(nbytes, self.sources))
+        large = (source for symbol, source in self.sources.items() if isinstance(source, int) or nbytes(symbol) > least)
+        return dict.fromkeys(source for source in large if source not in self.weights)
+
+    @functools.cached_property
     def experts(self) -> dict[Source, None]:
         """The weights that are stacks of experts."""
         grouped = [node.operands[1] for node in self.forward if "grouped_mm" in name_of(node)]
@@ -153,6 +163,7 @@ def sketch_of(subject: Subject, stacks: list[Stack], device: torch.device, hardw
     with_backward = sum(costs[: last + 1]) / (sum(costs[k] for k in forward.values()) or 1)
     weights = sum(nbytes(symbol) for symbol, source in sources.items() if source in trained) or 1
     kernels = sum(len(node.kernels) for node in nodes[: last + 1]) / max(len(forward), 1)
+    outside = {var.storage for var in policy.tracer.stand_ins.external}
     return Sketch(
         stacks=stacks,
         forward=forward,
@@ -167,4 +178,6 @@ def sketch_of(subject: Subject, stacks: list[Stack], device: torch.device, hardw
         is_training=last < len(nodes),
         state_bytes=sum(var.storage.nbytes for var in policy.optimizers.made) / weights + (last < len(nodes)),
         peak_bytes=peak,
+        guessed=policy.guessed,
+        other_bytes=sum(storage.nbytes for storage in outside - {symbol.shards[0].storage for symbol in sources}),
     )

@@ -99,7 +99,7 @@ class Subject:
     def trial(self, specs: Specs, hardware: Hardware, stacks: list[Stack], depth: int = 0) -> Trial:
         is_jitted = isinstance(self.fn, Jitted)
         fn: Any = self.fn.__wrapped__ if type(self.fn) is Jitted else self.fn
-        policy, out_specs = Explaining(is_steady=True), []
+        policy, out_specs = Explaining(is_trial=True), []
 
         def settled(*args: Any) -> Any:
             out = fn(*args)

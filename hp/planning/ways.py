@@ -1,6 +1,6 @@
 """Ways: what one axis can split at once. Each is a set of colours of which no two split the same tensor.
 
-The *batch* and the *sequence* are the two best ways that split arguments and no matrix.
+The *batch* and the *sequence* are the two best ways that split data and no matrix.
 The *tensor* way splits matrices.
 """
 
@@ -92,8 +92,18 @@ def _greedy(sketch: Sketch, colours: list[Colour]) -> Way:
     return Way(sketch, chosen)
 
 
-def _splits_a_matrix(sketch: Sketch, colour: Colour) -> bool:
-    return any(seed.source in sketch.matrices for seed in colour.seeds)
+def _matrices(sketch: Sketch, colour: Colour) -> set[Source]:
+    return {seed.source for seed in colour.seeds if seed.source in sketch.matrices}
+
+
+def _widened(way: Way, colours: list[Colour]) -> Way:
+    """A colour takes the place of its only rival, if it splits that one's matrices and more."""
+    chosen = list(way.colours)
+    for colour in colours:
+        rivals = [other for other in chosen if not other.cuts.keys().isdisjoint(colour.cuts)]
+        if len(rivals) == 1 and _matrices(way.sketch, rivals[0]) < _matrices(way.sketch, colour):
+            chosen[chosen.index(rivals[0])] = colour
+    return Way(way.sketch, chosen)
 
 
 class Ways:
@@ -102,7 +112,7 @@ class Ways:
         self.colours = functools.cache(lambda ranks: colours_of(sketch, ranks, device))
         self.tensor, self.boundaries = functools.cache(self._tensor), functools.cache(self._boundaries)
         self.shapes = {source: symbol.shards[0].shape for symbol, source in sketch.sources.items()}
-        self.data = [source for source in self.shapes if isinstance(source, int) and source not in sketch.weights]
+        self.data = sketch.data
         found = list(self._of_data())
         has_one_row = len(found) == 1 and all(self.dims(found[0]).values())
         self.batch, self.sequence, *_ = [None] * has_one_row + [*found, None, None]
@@ -110,20 +120,19 @@ class Ways:
     def _of_data(self) -> Iterator[Way]:
         sketch, least = self.sketch, _NOTICEABLE * sum(self.sketch.seconds.values())
         rest = [c for c in self.colours(2) if any(seed.source in self.data for seed in c.seeds)]
-        rest = [
-            c for c in rest if not _splits_a_matrix(sketch, c) and Way(sketch, [c]).seconds > least / len(self.data)
-        ]
+        rest = [c for c in rest if not _matrices(sketch, c) and Way(sketch, [c]).seconds > least / len(self.data)]
         for _ in range(2):
             if rest:
                 yield (way := _greedy(sketch, rest))
                 rest = [colour for colour in rest if colour not in way.colours]
 
     def dims(self, way: Way) -> dict[Source, int]:
-        """The dim of each argument that a way of data splits. One that only masks or labels goes by its shape."""
+        """The dim of each tensor that a way of data splits. An argument that only masks or labels goes by its shape."""
         found: dict[Source, int] = {source: seed.dim for source, seed in way.seeds.items() if source in self.data}
         starts = {self.shapes[source][: d + 1] for source, d in found.items()}
+        arguments = [source for source in self.data if isinstance(source, int)]
         alike: dict[Source, int] = {
-            s: len(start) - 1 for s in self.data for start in sorted(starts) if self.shapes[s][: len(start)] == start
+            s: len(start) - 1 for s in arguments for start in sorted(starts) if self.shapes[s][: len(start)] == start
         }
         return alike | found
 
@@ -134,7 +143,8 @@ class Ways:
     def _tensor(self, ranks: int, dropped: frozenset[Hashable]) -> Way:
         if dropped:
             return self.tensor(ranks, frozenset()).without(dropped)
-        return _greedy(self.sketch, [colour for colour in self.colours(ranks) if _splits_a_matrix(self.sketch, colour)])
+        colours = [colour for colour in self.colours(ranks) if _matrices(self.sketch, colour)]
+        return _widened(_greedy(self.sketch, colours), colours)
 
     def _boundaries(self, way: Way) -> tuple[dict[str, Symbol], dict[str, Symbol]]:
         """For Megatron's sequence parallelism: the submodules' results that are scattered, and that are gathered."""

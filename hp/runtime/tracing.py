@@ -63,6 +63,13 @@ class Policy:
     def meets_a_pipeline(self) -> None:
         """One with stages is about to be traced as a plain loop."""
 
+    def attribute(self, owner: Any, name: str) -> Any:
+        """What `owner.name` is to the function, for an optimizer, a scheduler or a gradient scaler."""
+        return object.__getattribute__(owner, name)
+
+    def before_assigning(self, owner: Any, name: str) -> None:
+        """Likewise."""
+
     def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
         """Entered for each of the user's ops."""
         return contextlib.nullcontext()

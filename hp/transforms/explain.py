@@ -150,13 +150,17 @@ def explained_by(policy: Explaining, fn: Callable[..., Any], args: Any, kwargs: 
     args, kwargs = policy.with_blanks(trees.map_tensors(lambda x: new[id(x)], (args, kwargs)))
     for x in trees.tensors((args, kwargs)):
         policy.tracer.symbol(x)  # which notes the ranks that hold each shard, even if no op uses it
-    with (
-        _restoring_gradients(stand_ins),
-        patches.no_recompute_check(),
-        private.no_cast_cache(),
-        policy.tracing(),
-        policy.optimizers.watching(),
-    ):
-        fn(*args, **kwargs)
-        policy.end_stretch()
-    return _explanation(policy)
+    try:
+        with (
+            _restoring_gradients(stand_ins),
+            patches.no_recompute_check(),
+            private.no_cast_cache(),
+            policy.tracing(),
+            policy.optimizers.watching(),
+        ):
+            policy.python.run(fn, args, kwargs)
+            policy.end_stretch()
+        return _explanation(policy)
+    finally:
+        policy.python.put_back()
+        stand_ins.retire()

@@ -22,6 +22,7 @@ from hp.transforms.dry_steps import DrySteps
 from hp.transforms.guessing import Guessing
 from hp.transforms.jit.outputs import refreshed
 from hp.transforms.pipeline.schedules import Span
+from hp.transforms.restoring import Restoring
 
 
 class Timeline(NamedTuple):
@@ -35,12 +36,13 @@ class Timeline(NamedTuple):
 
 
 class Explaining(Guessing):
-    name = "hp.explain"
-
-    def __init__(self, is_steady: bool = False) -> None:
-        """is_steady: count optimizers' state as made by an earlier step, whatever they have now."""
+    def __init__(self, is_trial: bool = False) -> None:
+        """is_trial: it is one of `auto`'s many, so the step is steady, and every write to Python's state is undone."""
         super().__init__(2)
-        self.optimizers, self.tracer.stand_ins.notes_frees = DrySteps(self, is_steady), True
+        self.is_trial, self.name = is_trial, "hp.auto" if is_trial else "hp.explain"
+        self.tracer.stand_ins.notes_frees = True
+        self.optimizers = DrySteps(self, self.standing_aside if is_trial else None)
+        self.python = Restoring(self.tracer.stand_ins, undoes_all=is_trial)
         self.jitted: dict[int, Graph] = {}  # each stretch that jit would replay, by the position of its first node
         self.is_in_jit = self._has_stored_gradients = False
         self._start: int | None = None  # of the stretch under way
@@ -59,9 +61,19 @@ class Explaining(Guessing):
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
         before, number = self.guessed, super().guess(x)
-        if self.optimizers.stepping and not isinstance(x, ShardedTensor):  # a count of steps, on which no size depends
+        # A count of steps, on which no size depends. In a trial, only what jit would refuse matters.
+        if self.optimizers.stepping and (self.is_trial or not isinstance(x, ShardedTensor)):
             self.guessed = before
         return number
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        self.optimizers.remember(owner)
+        if name == private.SCALERS_OVERFLOW_CHECK:  # take it that nothing has overflowed
+            return lambda optimizer, _, *args, **kwargs: optimizer.step(*args, **kwargs)
+        return super().attribute(owner, name)
+
+    def before_assigning(self, owner: Any, name: str) -> None:
+        self.optimizers.remember(owner)
 
     def expects_rows(self, ends: torch.Tensor, share: float) -> None:
         self._filled[self.tracer.symbol(unwrap(ends)[0]).buffers[0]] = share
@@ -89,7 +101,7 @@ class Explaining(Guessing):
     def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
         """An op is about to run. A jitted step's optimizer is not replayed, and a jitted call's backward is."""
         if self._is_aside:
-            return contextlib.nullcontext()
+            return self.python.observer.paused()
         number = private.sequence_nr(node) if (node := private.current_node()) else -1
         self._has_stored_gradients |= self.is_in_jit and number >= private.FIRST and not private.in_functorch()
         if self.is_in_jit:
@@ -102,7 +114,7 @@ class Explaining(Guessing):
             self.end_stretch()
         elif not self.tracer.open and self._start is None:
             self._start = len(self.tracer.nodes)
-        return contextlib.nullcontext()
+        return self.python.observer.paused()
 
     @contextlib.contextmanager
     def standing_aside(self) -> Iterator[None]:
@@ -151,8 +163,7 @@ class Explaining(Guessing):
             kernels += [k for node in eager for k in node.kernels if node not in self._aside or k.target is free]
             kind_of = lambda node: (self._inserted.get(node), node in self.optimizers.looping)
             for (inserted, loops), run in itertools.groupby(running, kind_of):
-                own = self.optimizers.steady(_dispatched(run))
-                parts.append(inserted or functools.partial(works_of, own, loops_on_cpus=loops))
+                parts.append(inserted or functools.partial(works_of, list(_dispatched(run)), loops_on_cpus=loops))
             program = lowering.for_replay(lowering.simplified(lowered := lowering.lower(optimised)))
             kernels += _replayed(program, lowered.outputs, _frees(graph))
             is_compiled = start in self._compiled

@@ -22,8 +22,11 @@ def _run(fn: Callable[..., Any], args: Any, number: int) -> tuple[Any, bool]:
         found = layout_or_none(x)
         return found.fetched if found else Layout.replicated(meshes[0], x.shape, x.dtype) if meshes else None
 
-    with policy.tracing():
-        return trees.map_tensors(layout, fn(*inputs)), policy.guessed
+    try:
+        with policy.tracing():
+            return trees.map_tensors(layout, fn(*inputs)), policy.guessed
+    finally:
+        policy.tracer.stand_ins.retire()
 
 
 def _common(a: Any, b: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import re
 
 import pytest
@@ -166,6 +167,58 @@ def test_it_changes_nothing_and_chooses_the_same_each_time(capsys):
     assert len(seen) == 2 and all(type(w) is nn.Parameter for w in model.parameters())
 
 
+@pytest.mark.parametrize("is_called", [True, False])
+def test_a_deep_chain_of_matrices_is_split_by_columns_and_rows_in_turn(is_called):
+    model = nn.ModuleList(nn.Linear(32768, 32768, device="meta", dtype=torch.bfloat16) for _ in range(8))
+
+    def loss(model, x):
+        for layer in model:
+            x = (layer(x) if is_called else F.linear(x, layer.weight, layer.bias)).tanh()
+        return x.square().mean()
+
+    choice = hp.auto(training(model, loss), blank(16, 32768), mesh=PAIR, module=model, hardware=H100)
+    found = [spec for name, spec in specs(choice, model).items() if "weight" in name]
+    assert set(found) == {P("x"), P(None, "x")} and all(a != b for a, b in zip(found, found[1:]))
+
+
+@pytest.mark.parametrize("is_a_buffer", [True, False])
+def test_a_cache_of_keys_is_split_by_heads(is_a_buffer):
+    model, keys = nn.Linear(4096, 4096, device="meta", dtype=torch.bfloat16), blank(1, 32, 1 << 20, 128)
+    if is_a_buffer:
+        model.register_buffer("keys", keys)
+
+    def decode(x, given=None):
+        keys = model.keys if is_a_buffer else given
+        return F.scaled_dot_product_attention(model(x).view(1, 32, 1, 128), keys, keys)
+
+    with torch.no_grad():
+        choice = hp.auto(decode, blank(1, 4096), *[keys] * (not is_a_buffer), mesh=8, module=model, hardware=H100)
+    assert choice.peak_bytes < keys.nbytes / 7 and choice.axis_names == ("tp",)
+
+
+@pytest.mark.parametrize("kind", [functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.Adafactor])
+def test_the_figures_are_those_of_a_steady_step(kind):
+    step, x = training(model := nn.Linear(256, 256), kind=kind), torch.randn(4, 256)
+    choice = hp.auto(step, x, mesh=2, module=model, hardware=SLOW)
+    (step := hp.jit(applied(choice, step, model)))(x)
+    report = hp.explain(step, x)
+    assert (report.seconds(SLOW), report.peak_bytes) == pytest.approx((choice.seconds, choice.peak_bytes), rel=0.02)
+
+
+def test_it_warns_of_what_it_guesses_or_cannot_shard():
+    model, x = nn.Linear(1024, 1024), torch.ones(2, 1024)
+    with pytest.warns(UserWarning, match="hp.jit will refuse"):
+        hp.auto(lambda x: model(x).sum().item(), x, mesh=1, module=model, hardware=H100)
+    with pytest.warns(UserWarning, match="stay whole on every rank. Pass the model as module="):
+        hp.auto(lambda x: model(x), x, mesh=1, hardware=H100)
+
+
+def test_a_given_mesh_prints_with_its_options():
+    mesh, names = hp.Mesh((2,), ("x",), ranks=(1, 0), rng="sharded"), {}
+    exec(str(hp.auto(torch.sin, torch.ones(4), mesh=mesh, hardware=H100)), names)
+    assert names["mesh"] == mesh
+
+
 def test_a_choice_prints_as_code():
     model = nn.ModuleDict({"it's\n(odd)": transformer(1, 16384, 128)})
     step = training(model, lambda model, x: next(iter(model.values()))(x).sum())
@@ -198,6 +251,7 @@ def test_all_ranks_measure_the_same_and_choose_the_same(gloo):
         (dict(pinned={"nothing": P()}), "nothing"),
         (dict(mesh=PAIR, pinned={"weight": P("y")}), "pinned, for weight"),
         (dict(mesh=3, pinned={"weight": P(on={"pp": 1})}), "no multiple"),
+        (dict(module=nn.LazyLinear(2)), "weight has no shape yet"),
         (dict(module=hp.distribute_module(nn.Linear(2, 2), PAIR, {})), "weight is sharded already"),
     ],
 )

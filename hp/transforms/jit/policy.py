@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from hp.compat import patches, private
+from hp.compat import private
 from hp.errors import TORCH_FOLDER, ShardingError, user_line
 from hp.graph.tracer import Tracer
 from hp.ops.schema import results, schema_of
@@ -25,9 +25,10 @@ from hp.transforms.jit.python_state.reach import Reach
 from hp.transforms.jit.python_state.slots import Slot, same
 from hp.transforms.jit.python_state.watch import Watch
 from hp.transforms.jit.seeds import Seeds
-from hp.transforms.jit.step.deferred import METHODS, Deferred
+from hp.transforms.jit.step.deferred import Deferred
 from hp.transforms.jit.step.grads import Grads
 from hp.transforms.jit.step.stretches import Stretches
+from hp.transforms.updaters import watching_updaters
 
 REQUEST = Request("hp.jit")
 _Tensor: Any = torch.Tensor
@@ -134,19 +135,6 @@ def _modes_of_a_step() -> Any:
     return autocasts(), torch.is_inference_mode_enabled(), state.allowed, private.current_node()
 
 
-def _get_attribute(owner: Any, name: str) -> Any:
-    if state.tracer and isinstance(policy := state.tracer.policy, JitPolicy):
-        with policy.outside_users_code():
-            return policy.deferred.get(owner, name)
-    return object.__getattribute__(owner, name)
-
-
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
-    if state.tracer and isinstance(policy := state.tracer.policy, JitPolicy):
-        policy.deferred.set(owner, name)
-    object.__setattr__(owner, name, value)
-
-
 class JitPolicy(Policy):
     name = "hp.jit"
 
@@ -156,7 +144,7 @@ class JitPolicy(Policy):
         self.tracer = Tracer(self)
         self.watch = Watch(self.cannot_replay)
         self.seeds = Seeds(self.tracer.effect, self.cannot_replay)
-        self.observer = Observer(self.watch, self.seeds)
+        self.observer = Observer(self.watch, self.seeds, self.cannot_replay)
         self.grads = Grads(self.tracer.stand_ins, self.cannot_replay)
         self.stretches = Stretches(self.tracer, self.grads)
         self.deferred = Deferred(self.watch, self.grads, self._cut)
@@ -200,13 +188,20 @@ class JitPolicy(Policy):
     def is_outer(self, x: torch.Tensor) -> bool:
         return not private.is_wrapped(x) and self.tracer.stand_ins.is_input(x)
 
+    def attribute(self, owner: Any, name: str) -> Any:
+        with self.outside_users_code():
+            return self.deferred.get(owner, name)
+
+    def before_assigning(self, owner: Any, name: str) -> None:
+        self.deferred.set(owner, name)
+
     def outside_users_code(self) -> contextlib.AbstractContextManager[None]:
         return self.observer.paused()
 
     def observed(self, run: Callable[[], Any]) -> Any:
         """Run some of the user's code."""
         try:
-            with patches.around_attributes(METHODS, _get_attribute, _set_attribute):
+            with watching_updaters():
                 result = self.observer.run(run)
         finally:
             self.seeds.put_back()

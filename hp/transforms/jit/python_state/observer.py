@@ -113,8 +113,8 @@ class _Pause:
 
 
 class Observer:
-    def __init__(self, watch: Watch, seeds: Seeds) -> None:
-        self.watch, self.seeds, self.give_up = watch, seeds, watch.give_up
+    def __init__(self, watch: Watch, seeds: Seeds | None, give_up: Callable[[str], Any]) -> None:
+        self.watch, self.seeds, self.give_up = watch, seeds, give_up
         self.foreign_calls = 0  # of code that is not hp's, torch's or Python's
         self.called: set[int] = set()  # by id: the objects on which a built-in method ran that may write
         self.formats_a_tensor = False  # as text, which can only say that there is no data
@@ -223,7 +223,7 @@ class Observer:
                 self._reflect(frame)
         elif name in _OUTPUT and drops_result(frame):
             self._skip(frame, "c_return")
-        elif isinstance(builtin.__self__, torch.Generator):
+        elif isinstance(builtin.__self__, torch.Generator) and self.seeds:
             self._skip(frame, "c_return", self.seeds.around(builtin.__self__, name))
         elif package == "torch" and _READS_SETTING.match(name):
             self.watch.add_setting(builtin)
