@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-gpu test-hosts lint sweep bench notebooks docs
+.PHONY: demo test test-long test-gpu test-hosts lint sweep bench notebooks docs
 
 # ARGS goes to the program: make demo ARGS="--model openai-community/gpt2 --text notes.txt"
 demo: $(READY)
@@ -10,6 +10,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+# The cases that `make test` has no time for: more families of models, and exhaustive searches for plans.
+test-long: $(READY)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m long $(ARGS)
 
 # On a machine with a GPU. It installs nothing: PYTHON must have torch, optree and pytest.
 test-gpu:

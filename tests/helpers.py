@@ -41,3 +41,9 @@ def assert_equal(got, want, **options):
 def eagerly(cause):
     """Expect a jitted call to run eagerly. Outside such a block, that fails the test."""
     return pytest.warns(UserWarning, match=f"hp.jit runs .* eagerly.*{cause}")
+
+
+def mostly_long(cases, *quick):
+    """The cases, of which `make test` runs only these."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.long) for case in cases]

@@ -5,6 +5,7 @@ import functools
 import operator
 import threading
 import traceback
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -247,6 +248,12 @@ def has_step_hooks(optimizer: Any) -> bool:
 
     own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     return any(own) or len(_global_optimizer_pre_hooks) > 1 or bool(_global_optimizer_post_hooks)
+
+
+def is_asserting() -> bool:
+    """Whether the caller runs for `torch._check_tensor_all`, with which libraries check data while they are traced."""
+    code = torch._check_tensor_all_with.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 SCALERS_OVERFLOW_CHECK = "_maybe_opt_step"  # a method, which steps the optimizer unless a gradient has overflowed

@@ -1,5 +1,6 @@
 """auto."""
 
+import dataclasses
 import math
 import numbers
 import sys
@@ -65,6 +66,7 @@ def auto(
     try:
         _show("tracing the step")
         ways = Ways(_sketch(subject, device, hardware), device)
+        subject = dataclasses.replace(subject, may_write=ways.sketch.writes)
         search = Search(subject, Space(ways, mesh, device, subject.sources, fixed), hardware, _show_progress)
         best = search.fastest(limit) or search.smallest()
     finally:

@@ -82,6 +82,7 @@ class Sketch:
     is_training: bool
     state_bytes: float  # that lasts, for a byte of weights: gradients and the optimizer's
     peak_bytes: int  # of the shallow step
+    writes: bool  # to Python's state
     guessed: bool  # as for `explain`
     other_bytes: int  # of the tensors from outside that are no sources
 
@@ -178,6 +179,7 @@ def sketch_of(subject: Subject, stacks: list[Stack], device: torch.device, hardw
         is_training=last < len(nodes),
         state_bytes=sum(var.storage.nbytes for var in policy.optimizers.made) / weights + (last < len(nodes)),
         peak_bytes=peak,
+        writes=bool(policy.python.undone),
         guessed=policy.guessed,
         other_bytes=sum(storage.nbytes for storage in outside - {symbol.shards[0].storage for symbol in sources}),
     )

@@ -52,6 +52,7 @@ class Subject:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     module: nn.Module
+    may_write: bool = True  # to Python's state, which each trial must then watch
 
     @property
     def sources(self) -> dict[Source, torch.Tensor]:
@@ -92,7 +93,7 @@ class Subject:
                 policy.tracer.symbol(policy.meta.on_device(x))
             return fn(*args)
 
-        policy.meta.device = mesh.device
+        policy.meta.device, policy.python.is_on = mesh.device, self.may_write
         with unwarned():
             return explained_by(policy, step, args, {})
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from hp import trees
 from hp.compat import patches, private
+from hp.errors import ShardingError
 from hp.graph import memory
 from hp.graph.graph import Kind
 from hp.graph.stand_ins import StandIns
@@ -39,9 +40,9 @@ class Op:
 class Workload:
     """For the model of time. Each part gives a rank's work for some of the call."""
 
-    parts: list[Callable[[Coords], Sequence[Work | Tasks]]] = dataclasses.field(default_factory=list)
-    ranks: Sequence[Coords] = ({},)
-    indices: int = 1  # along the stages' axis
+    parts: list[Callable[[Coords], Sequence[Work | Tasks]]]
+    ranks: Sequence[Coords]
+    indices: int  # along the stages' axis
 
     @functools.cached_property
     def works(self) -> list[Work | Tasks]:
@@ -59,18 +60,23 @@ class Explanation:
     ops: list[Op]
     peak_bytes: int  # on the busiest rank, inputs included
     guessed: bool  # Python read numbers from tensors, and got made-up ones
-    timelines: list[Timeline] = dataclasses.field(default_factory=list)
-    _workload: Workload = dataclasses.field(default_factory=Workload, compare=False)
+    timelines: Sequence[Timeline] = ()  # these defaults also serve a report that hp 0.1 pickled
+    _workload: Workload | None = dataclasses.field(default=None, compare=False)
+
+    def _timed(self) -> Workload:
+        if self._workload is None:
+            raise ShardingError("this report was saved by an hp that counted no FLOPs. Call hp.explain again.")
+        return self._workload
 
     @property
     def flops(self) -> int:
         """Those of the busiest rank, in products of matrices, convolutions and attention."""
-        return most_flops(self._workload.works)
+        return most_flops(self._timed().works)
 
     def timing(self, hardware: Hardware) -> Timing:
         """The predicted time, by source line, and split into compute, exposed traffic and pipeline bubble. Print it."""
         check_hardware(hardware)
-        return timing(self._workload.works, self._workload.indices, hardware)
+        return timing(self._timed().works, self._timed().indices, hardware)
 
     def seconds(self, hardware: Hardware) -> float:
         """The predicted time of the whole call."""

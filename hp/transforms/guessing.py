@@ -48,12 +48,13 @@ class Guessing(Policy):
             planner.check(op, schema.with_operands(bound, trees.map_tensors(lambda x: x._value.operand, slots)))
 
     def guess(self, x: torch.Tensor) -> torch.Tensor:
-        if x.dtype == torch.bool:
+        is_assertion = x.dtype == torch.bool and private.is_asserting()  # which is taken as passed
+        if x.dtype == torch.bool and not is_assertion:
             raise self.needs_data("branches on a tensor's value")
         if isinstance(x, ShardedTensor):
             with private.below_autograd(), on_behalf_of("aten._local_scalar_dense.default", asked=True):
                 aliasing.read(self.tracer.value_of(x), x._value.layout.whole)
-        self.guessed = True
+        self.guessed |= not is_assertion
         with private.no_modes(), private.below_autograd():
             return torch.full(x.shape, self.number, dtype=x.dtype)
 

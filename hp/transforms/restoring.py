@@ -26,14 +26,19 @@ class Restoring:
         """undoes_all: also the writes that store no stand-in, and those that only collect some for a look."""
         self.stand_ins, self.undoes_all, self.watch = stand_ins, undoes_all, Watch(_skip)
         self.observer = Observer(self.watch, None, give_up=lambda cause: None)
+        self.is_on = True  # watching slows a trace by a third or more
+        self.undone: list[slots.Slot] = []
 
-    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.is_on:
+            return fn(*args, **kwargs)
         with contextlib.suppress(_Unwatchable):
             self.watch.add((fn, args, kwargs), "the function")
-        self.observer.run(functools.partial(fn, *args, **kwargs))
+        return self.observer.run(functools.partial(fn, *args, **kwargs))
 
     def put_back(self) -> None:
-        for slot in list(filter(self._is_undone, self.watch.changed())):
+        self.undone = list(filter(self._is_undone, self.watch.changed()))
+        for slot in self.undone:
             slot.put_back()
 
     def _is_undone(self, slot: slots.Slot) -> bool:

@@ -97,6 +97,9 @@ def assert_pipelines(mesh, schedule="1f1b"):
     got[1].backward(), (want[0].sum() + want[1]).backward()
     assert_close([got, [x.grad for x in model.parameters()]], [want, [x.grad for x in plain.parameters()]])
     x = hp.distribute(randn(2, HEADS, LENGTH, 32), mesh, P(on={"x": 0}))
+    if mesh.count(["x"]) == 1:  # then the home is the whole mesh, and the fused kernel draws as without one
+        assert not hp.layout_of(x).home
+        return
     torch.manual_seed(1)
     got = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), torch.rand(2, device=DEVICE)
     torch.manual_seed(1)

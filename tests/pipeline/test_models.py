@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hp
-from tests.helpers import assert_equal
+from tests.helpers import assert_equal, mostly_long
 from tests.hf import families
 from tests.pipeline import staged as models
 from tests.pipeline.staged import (
@@ -90,7 +90,9 @@ TRAINED = [*families.DECODERS, *families.ENCODER_DECODERS, "BertForMaskedLM"]
 TRAINED += ["ViTForImageClassification", "ResNetForImageClassification"]
 
 
-@pytest.mark.parametrize("family", TRAINED)
+@pytest.mark.parametrize(
+    "family", mostly_long(TRAINED, "Qwen2ForCausalLM", "T5ForConditionalGeneration", *TRAINED[-2:])
+)
 def test_transformers_with_fsdp(backend, family):
     model, place = with_fsdp(plain := families.build(family))
     micros, loss = [batch_for(family) for _ in range(3)], lambda model, batch: model(**batch).loss / 3

@@ -14,7 +14,7 @@ import hp
 from hp import Interleaved, P, ShardingError
 from hp.planning.candidates import Role
 from hp.planning.search import Search
-from tests.helpers import assert_equal
+from tests.helpers import assert_equal, mostly_long
 from tests.hf import families
 from tests.pipeline.staged import batch_for
 from tests.planning.programs import H100, SLOW, applied, blank, specs, training, transformer
@@ -65,7 +65,7 @@ def test_many_tokens_under_tensor_parallelism_are_split_between_blocks():
 def test_experts_stay_put():
     model = families.empty("MixtralForCausalLM", hidden_size=1024, intermediate_size=16384, num_local_experts=8)
     step = training(model.bfloat16(), lambda model, ids: model(ids, labels=ids).loss)
-    choice = hp.auto(step, blank(8, 128, dtype=torch.long), mesh=hp.Mesh((8,), ("x",)), module=model, hardware=H100)
+    choice = hp.auto(step, blank(8, 4096, dtype=torch.long), mesh=hp.Mesh((8,), ("x",)), module=model, hardware=H100)
     assert specs(choice, model)["model.layers.1.mlp.experts.down_proj"] == P("x") == choice.in_specs[0]
 
 
@@ -87,12 +87,19 @@ def test_inference():
     assert (one.axis_names, many.axis_names, many.plan) == (("tp",), ("dp",), {})
 
 
-@pytest.mark.parametrize("family", sorted(families.FAMILIES.keys() - {"LlavaForConditionalGeneration"}))
+@pytest.mark.parametrize(
+    "family",
+    mostly_long(sorted(families.FAMILIES), "GPT2LMHeadModel", "MixtralForCausalLM", "ResNetForImageClassification"),
+)
 def test_a_choice_gives_the_unsharded_answer(family):
-    model = copy.deepcopy(plain := families.build(family, **{"initializer_factor": 1.0} if "T5" in family else {}))
+    options = {"initializer_factor": 1.0} if "T5" in family else {"image_token_index": 3} if "Llava" in family else {}
+    model = copy.deepcopy(plain := families.build(family, **options))
     batch = batch_for("Image" if family == "Dinov2Model" else family)
     if family.endswith("Model") and "LM" not in family and "MT" not in family:
         del batch["labels"]
+    if "Llava" in family:  # each row ends with the four patches of an image
+        batch["input_ids"] = torch.cat([batch["input_ids"][:, :-4].clamp(min=4), torch.full((3, 4), 3)], 1)
+        batch["pixel_values"] = torch.randn(3, 3, 8, 8)
     loss = lambda model, batch: model(**batch)[0].square().mean()
     mesh = hp.Mesh((4,), ("x",))  # for three rows, so that they can't take the axis
     choice = hp.auto(training(model, loss), batch, mesh=mesh, module=model, hardware=SLOW)
@@ -103,11 +110,14 @@ def test_a_choice_gives_the_unsharded_answer(family):
     assert_equal(model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("rows, length, width", [(1, 512, 2048), (2, 8192, 256)])
-def test_an_exhaustive_search_finds_nothing_better(monkeypatch, rows, length, width):
+@pytest.mark.parametrize(
+    "case", mostly_long([(2, 2, 8192, 256), (4, 2, 8192, 256), (4, 1, 512, 2048), (6, 3, 768, 768)], (2, 2, 8192, 256))
+)
+def test_an_exhaustive_search_finds_nothing_better(monkeypatch, case):
+    ranks, rows, length, width = case
     searches, original = [], Search.fastest
     monkeypatch.setattr(Search, "fastest", lambda self, memory: searches.append(self) or original(self, memory))
-    choice, (search,) = chosen(transformer(1, width, 4), blank(rows, length, width), 4), searches
+    choice, (search,) = chosen(transformer(1, width, 4), blank(rows, length, width), ranks), searches
     space, seconds = search.space, {}
     rest = list(space.candidates())
     for candidate in rest:
@@ -118,9 +128,9 @@ def test_an_exhaustive_search_finds_nothing_better(monkeypatch, rows, length, wi
 
 
 def test_less_memory_means_another_plan_and_too_little_says_what_would_do():
-    model, x = transformer(2, 512, 4), blank(8, 8, 512)
+    model, x = transformer(1, 512, 4), blank(8, 8, 512)
     ask = lambda **options: hp.auto(
-        training(model, kind=torch.optim.Adam), x, mesh=4, module=model, hardware=H100, **options
+        training(model, kind=torch.optim.Adam), x, mesh=2, module=model, hardware=H100, **options
     )
     free = ask()
     with pytest.raises(ShardingError, match="no plan fits in 1,000 bytes.*more ranks") as error:
@@ -147,10 +157,12 @@ def test_stages_are_kept_and_the_other_axis_is_searched():
 
 
 def test_it_changes_nothing_and_chooses_the_same_each_time(capsys):
-    model = nn.Sequential(*transformer(7, 8, 2, "cpu"), nn.BatchNorm1d(3).double())
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(8, 8), nn.Tanh()).double() for _ in range(7)), nn.BatchNorm1d(3).double()
+    )
     optimizer, x, seen = torch.optim.Adam(model.parameters()), torch.randn(4, 3, 8).double(), []
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    model[0].b.weight.register_hook(seen.append)
+    model[0][0].weight.register_hook(seen.append)
 
     def step(x):
         optimizer.zero_grad()

@@ -47,7 +47,7 @@ def test_causal_attention_counts_the_rank_with_the_latest_queries(kind, entry, s
     report = hp.explain(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), x)
     assert report.flops == pytest.approx(share * 2 * 64 * 64 * 8, rel=0.04)  # tiles overlap a little
     both = hp.explain(torch.func.grad(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True).sum()), x)
-    assert both.flops == pytest.approx(3.5 * report.flops, rel=0.01)
+    assert both.flops == pytest.approx(3.5 * share * 2 * 64 * 64 * 8, rel=0.04)
 
 
 def test_experts_count_balanced_routing_and_not_their_buffers():

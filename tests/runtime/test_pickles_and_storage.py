@@ -80,6 +80,8 @@ def test_every_kind_of_object_from_the_first_release_still_loads():
         assert_equal(run(torch.ones(4)), torch.arange(24.0).view(6, 4).sum(1))
     assert [c.kind for c in old["log"].collectives] == ["all_reduce"]
     assert "all_reduce" in repr(old["explanation"])
+    with pytest.raises(hp.ShardingError, match="hp.explain again"):
+        old["explanation"].seconds(hp.Hardware.named("h100"))
     assert old["rule"].plan(old["plan"].in_layouts, {}).out_layouts == old["plan"].out_layouts
     assert old["factors"] == hp.Factors("a b -> a") and old["dims"] == ("d-2", "d-1")
 

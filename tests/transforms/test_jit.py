@@ -434,3 +434,17 @@ def test_any_of_two_results_may_get_a_gradient_where_one_feeds_the_other():
     for chosen in ([1], [0], [0, 1]):
         pairs = (staged(sharded), sharded), (fn(plain), plain)
         assert_equal(*(torch.autograd.grad(sum(outs[k].sum() for k in chosen), x) for outs, x in pairs))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_torchs_check_of_values_is_replayed_and_can_be_explained(backend, is_sharded):
+    def root(x):
+        torch._check_tensor_all(x >= 0)
+        return x.sqrt()
+
+    mesh, jitted = hp.Mesh((4,), ("x",)), hp.jit(root)
+    place = lambda x: hp.distribute(x, mesh, P("x")) if is_sharded else x
+    assert_equal(jitted(place(torch.arange(6.0))), torch.arange(6.0).sqrt())
+    with pytest.raises(RuntimeError, match="check of a tensor's values has failed"):
+        jitted(place(4 - torch.arange(6.0)))
+    assert not hp.explain(root, place(torch.ones(6))).guessed

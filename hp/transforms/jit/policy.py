@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -53,6 +54,11 @@ def _check_support(valid: torch.Tensor, line: str) -> None:
         raise ValueError(f"a distribution's parameter or value is outside its support ({line}).")
 
 
+def _check_assertion(valid: torch.Tensor, line: str) -> None:
+    if not valid:
+        raise RuntimeError(f"a check of a tensor's values has failed ({line}). Run without hp.jit for its message.")
+
+
 class _Calls(TorchFunctionMode):
     """Looks at the torch functions that dispatch would not see."""
 
@@ -68,7 +74,10 @@ class _Calls(TorchFunctionMode):
             return self._backward(func, *args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "_is_all_true" and _is_called_by_distributions() and not private.in_functorch():
-            return self.policy.check_at_replay(func(*args))
+            return self.policy.check_at_replay(_check_support, func(*args))
+        if name == "_is_all_true" and private.is_asserting() and not private.in_functorch():
+            self.policy.check_at_replay(_check_assertion, func(*args))
+            return SimpleNamespace(item=lambda: True)
         if name in _READ_LISTS:
             self._check_lists(name, [*args, *kwargs.values()])
         elif name in ("__get__", "__set__"):
@@ -241,9 +250,9 @@ class JitPolicy(Policy):
         self.obstacle = Obstacle(user_line(), f"{what}, and catches the error")
         return super().needs_data(what)
 
-    def check_at_replay(self, valid: torch.Tensor) -> bool:
-        """torch.distributions validates its arguments with a branch on data. Take it as passed, and check it later."""
-        self.tracer.effect(_check_support, self.tracer.stand_ins.adopt(move(valid, None, REQUEST)), user_line())
+    def check_at_replay(self, check: Callable[..., None], valid: torch.Tensor) -> bool:
+        """Distributions and assertions validate with a branch on data. Take it as passed, and check it later."""
+        self.tracer.effect(check, self.tracer.stand_ins.adopt(move(valid, None, REQUEST)), user_line())
         return True
 
     def check(self, op: Any, args: Any, kwargs: Any) -> None:
