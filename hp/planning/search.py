@@ -145,6 +145,7 @@ class Search:
             )
         else:
             self.tried.append(entry)
+        entry.is_varied |= bool(entry.like and cost.seconds >= entry.like.cost.seconds)  # go on only downhill
         entry.cost, entry.trial, entry.look = cost, trials[-1], Look.SHALLOW if is_shallow else Look.FULL
 
     def _extended(self, shallow: Trial, deeper: Trial) -> Cost:
