@@ -71,12 +71,7 @@ def _loss(layers: list[list[torch.Tensor]], x: torch.Tensor) -> torch.Tensor:
 
 
 def _step(mesh: Mesh, width: int, length: int, transform: Callable[..., Any]) -> tuple[float, Explanation]:
-    """Its seconds, and what the model of time sees of it. Real ranks split it, and so must keep step."""
-    mesh = (
-        mesh
-        if mesh.backend == "distributed"
-        else Mesh((1, 1), mesh.axis_names, device=mesh.device, backend="simulated")
-    )
+    """Its seconds, and what the model of time sees of it."""
     wide = -(-width // (heads := 16 * mesh.shape[1])) * heads
     shapes = [(width,), (wide, width), (width, wide), (4 * wide, width), (width, 4 * wide), (2, length, width)]
     specs = [P(), P("own"), P(None, "own"), P("own"), P(None, "own"), P()]
@@ -84,7 +79,7 @@ def _step(mesh: Mesh, width: int, length: int, transform: Callable[..., Any]) ->
     layers, x = [[make(k) for k in range(5)] for _ in range(3)], make(5)
     step = transform(lambda: torch.autograd.grad(_loss(layers, x), [w for layer in layers for w in layer]))
     step()
-    return _seconds(step, mesh.device, 9), explain(step)
+    return _seconds(step, mesh.device, 15), explain(step)
 
 
 def _filled(layout: Layout) -> torch.Tensor:
@@ -128,7 +123,8 @@ def _hardware(mesh: Mesh, neighbours: int) -> Hardware:
     across = _collective(mesh, P("hosts"), _SENT[-1])
     figures = _of_one_rank(mesh.device, neighbours) | {str(key): seconds for key, (_, seconds) in timed.items()}
     found = _agreed(mesh, figures | {"across": across[1]})
-    sums, gathers = (tuple((timed[k, n][0], found[str((k, n))]) for n in _SENT if own > 1) for k in range(2))
+    least = lambda k, n: min(found[str((k, more))] for more in _SENT if more >= n)  # a longer time was a stall
+    sums, gathers = (tuple((timed[k, n][0], least(k, n)) for n in _SENT if own > 1) for k in range(2))
     flops, bandwidth = max(found[size] for size in "248"), found["bandwidth"]
     link = gathers[-1][0] / gathers[-1][1] if gathers else bandwidth
     itemsize = 4 if on_host else 2
@@ -174,11 +170,13 @@ def _slowed(hardware: Hardware, factor: float) -> Hardware:
 
 def _tuned(hardware: Hardware, mesh: Mesh) -> Hardware:
     """Kernels are slower in a program than alone, and Python takes its time. A large step and a small one tell both."""
-    sizes = (384, 128) if hardware._traits.is_host else (2048, 2048)
+    sizes = (320, 128) if hardware._traits.is_host else (2048, 2048)
+    alone = Mesh((1, 1), mesh.axis_names, device=mesh.device, backend="simulated")
+    together = mesh if mesh.backend == "distributed" else alone  # real ranks must keep step, which takes time too
     steps = {
-        "large": _step(mesh, *sizes, jit),
-        "small": _step(mesh, 64, 16, jit),
-        "eager": _step(mesh, 64, 16, lambda f: f),
+        "large": _step(alone, *sizes, jit),
+        "small": _step(together, 64, 16, jit),
+        "eager": _step(together, 64, 16, lambda f: f),
     }
     seconds = _agreed(mesh, {name: seconds for name, (seconds, _) in steps.items()})
     timed = {name: (seconds[name], report) for name, (_, report) in steps.items()}

@@ -61,7 +61,7 @@ def transfer(kind: str, mesh: Mesh, axes: tuple[str, ...], nbytes: float, hardwa
     neighbours = -(-ranks // hosts)
     if ranks == 1:
         return Transfer(0, 0)
-    if timed := traits.timed_sums if kind in ("all_reduce", "reduce_scatter") else traits.timed_gathers:
+    if timed := traits.timed_sums if kind == "all_reduce" else traits.timed_gathers:
         if hosts == 1:
             return Transfer(_interpolated(timed, nbytes, hardware.link_bandwidth), 0)
     link = nbytes / (hardware.link_bandwidth * traits.link_efficiency)

@@ -34,7 +34,7 @@ class Traits:
     link_step: float = 0.7e-6  # of a ring, within a host
     network_step: float = 5e-6
     is_host: bool = False  # a CPU runs its kernels itself, so Python can't run ahead of them
-    # If measured: the seconds of an all_reduce and of an all_gather, by the bytes that a rank receives.
+    # If measured: the seconds of an all_reduce and of any other collective, by the bytes that a rank receives.
     timed_sums: tuple[tuple[int, float], ...] = ()
     timed_gathers: tuple[tuple[int, float], ...] = ()
 
