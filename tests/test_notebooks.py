@@ -8,6 +8,7 @@ import pytest
 from nbformat.v4 import new_code_cell
 
 from notebooks.refresh import NOTEBOOKS, for_github, run
+from tests.helpers import mostly_long
 
 each = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -50,7 +51,7 @@ def kinds(outputs):
     return [output.get("name") or sorted(output.data) for output in outputs]
 
 
-@each
+@pytest.mark.parametrize("path", mostly_long(NOTEBOOKS, *NOTEBOOKS[:-1]), ids=lambda path: path.stem)
 def test_it_runs_and_shows_what_is_stored(path):
     stored = code_cells(nbformat.read(path, as_version=4))
     notebook = nbformat.read(path, as_version=4)

@@ -5,7 +5,6 @@ import functools
 import operator
 import threading
 import traceback
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -188,7 +188,8 @@ def _choice(search: Search, best: Entry, memory: float, pinned: Mapping[str, P])
 
 def _options(space: Space) -> dict[str, Any]:
     """Those of a given mesh that are not the defaults."""
-    found: dict[str, Any] = {} if space.device.type == "cpu" else {"device": space.device.type}
+    device = space.mesh.device if isinstance(space.mesh, Mesh) else space.device
+    found: dict[str, Any] = {} if device.type == "cpu" else {"device": device.type}
     if isinstance(mesh := space.mesh, Mesh):
         usual = Mesh(mesh.shape, mesh.axis_names, backend="abstract")
         found |= {name: getattr(mesh, name) for name in ("ranks", "rng") if getattr(mesh, name) != getattr(usual, name)}

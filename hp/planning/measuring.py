@@ -21,6 +21,8 @@ from hp.transforms.explain import Explanation, explain
 from hp.transforms.jit.jitted import jit
 
 _SENT = [1 << 8, 1 << 13, 1 << 16, 1 << 18, 1 << 20, 1 << 22]  # the elements of each timed collective
+# By whether the device is a CPU: a width, a length and a number of elements that keep it busy.
+_LARGE = {True: (320, 128, 1 << 18), False: (2048, 2048, 1 << 24)}
 _LONG_ENOUGH = 2e-3  # seconds of a kernel, for its start not to count
 
 
@@ -45,7 +47,7 @@ def _product_rate(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def _attention_rate(dtype: torch.dtype, device: torch.device) -> float:
-    length = 128 if device.type == "cpu" else 2048
+    length = _LARGE[device.type == "cpu"][1]
     x = torch.randn(2, 8, length, 64, dtype=dtype, device=device, requires_grad=True)
     call = lambda: torch.autograd.grad(F.scaled_dot_product_attention(x, x, x), x, x)
     return 14 * x.numel() * length / _seconds(call, device)
@@ -53,7 +55,7 @@ def _attention_rate(dtype: torch.dtype, device: torch.device) -> float:
 
 def _bandwidth(device: torch.device) -> float:
     """Of kernels that make their results in new memory, on more than a cache holds."""
-    tensors = torch.ones(16, 1 << (18 if device.type == "cpu" else 24), device=device)
+    tensors = torch.ones(16, _LARGE[device.type == "cpu"][2], device=device)
     return (
         5
         * tensors.nbytes
@@ -170,7 +172,7 @@ def _slowed(hardware: Hardware, factor: float) -> Hardware:
 
 def _tuned(hardware: Hardware, mesh: Mesh) -> Hardware:
     """Kernels are slower in a program than alone, and Python takes its time. A large step and a small one tell both."""
-    sizes = (320, 128) if hardware._traits.is_host else (2048, 2048)
+    sizes = _LARGE[hardware._traits.is_host][:2]
     alone = Mesh((1, 1), mesh.axis_names, device=mesh.device, backend="simulated")
     together = mesh if mesh.backend == "distributed" else alone  # real ranks must keep step, which takes time too
     steps = {
