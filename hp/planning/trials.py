@@ -13,6 +13,7 @@ from torch import nn
 
 from hp import trees
 from hp.compat import private
+from hp.errors import ShardingError
 from hp.graph.graph import Node
 from hp.graph.program import free
 from hp.layout import Mesh, P
@@ -23,6 +24,7 @@ from hp.runtime.place import distribute, layout_of, reshard
 from hp.runtime.record import unwarned
 from hp.timing.clock import Timing
 from hp.timing.hardware import Hardware
+from hp.timing.shares import is_done_elsewhere
 from hp.transforms.explain import Explanation, explained_by
 from hp.transforms.explaining import Explaining
 from hp.transforms.jit.jitted import Jitted
@@ -112,6 +114,8 @@ class Subject:
             report = self.explained(policy, specs.mesh, args, step)
             trained = (layout_of(x).shard_bytes for x in self.module.parameters() if x.requires_grad)
             gradients = sum(trained) if any(node.phase for node in policy.tracer.nodes) else 0
+        if node := next(filter(is_done_elsewhere, policy.tracer.nodes), None):
+            raise ShardingError(f"the plan leaves the first rank out of a product ({node.line}). Pin an even split.")
         lasting = {var.storage for var in (*policy.tracer.stand_ins.external, *policy.optimizers.made)}
         piling = sum(storage.nbytes for storage in lasting), max(gradients, _saved_bytes(policy.tracer.nodes))
         return Trial(report.timing(hardware), report.peak_bytes, piling, out_specs[-1], len(policy.tracer.nodes))

@@ -8,9 +8,9 @@ from hp.graph.program import Kernel, Var, variables
 from hp.ops.schema import schema_of
 
 # By name, the position of the left matrix. The right one follows it.
-_PRODUCTS = dict.fromkeys("mm bmm _int_mm _scaled_mm _scaled_mm_v2 times_experts sum_by_expert".split(), 0)
-_PRODUCTS |= dict.fromkeys("_grouped_mm grouped_mm _scaled_grouped_mm".split(), 0)
-_PRODUCTS |= dict.fromkeys("addmm baddbmm addbmm _addmm_activation".split(), 1)
+PRODUCTS = dict.fromkeys("mm bmm _int_mm _scaled_mm _scaled_mm_v2 times_experts sum_by_expert".split(), 0)
+PRODUCTS |= dict.fromkeys("_grouped_mm grouped_mm _scaled_grouped_mm".split(), 0)
+PRODUCTS |= dict.fromkeys("addmm baddbmm addbmm _addmm_activation".split(), 1)
 _FOR_EACH_EXPERT = {"times_experts": 5, "sum_by_expert": 6, "swiglu_experts": 14, "swiglu_experts_backward": 33}
 _LOOKUPS = frozenset("embedding index index_select gather take take_rows nll_loss_forward nll_loss2d_forward".split())
 _SCATTERS = frozenset("index_put_ _index_put_impl_ index_copy_ index_add_ scatter_ scatter_add_".split())
@@ -31,7 +31,7 @@ def _numel(var: Var) -> int:
 
 def flops_of(kernel: Kernel) -> float:
     name, args = name_of(kernel), kernel.args
-    if (position := _PRODUCTS.get(name.removesuffix("_"))) is not None:
+    if (position := PRODUCTS.get(name.removesuffix("_"))) is not None:
         left, right = args[position : position + 2]
         return 2 * _numel(left) * right.shape[-1]
     if name in ("mv", "addmv", "dot"):

@@ -1,5 +1,6 @@
 """Where the traced kernels of an op don't show the FLOPs that the busiest rank is expected to do."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from hp.compat.private import Op
 from hp.graph.graph import Buffer, Kind, Node
 from hp.layout import Coords, Dim
 from hp.ops.schema import schema_of
-from hp.timing.arithmetic import is_attention
+from hp.timing.arithmetic import PRODUCTS, is_attention
 
 
 def share_of(node: Node, filled: Mapping[Buffer, float]) -> float:
@@ -27,7 +28,25 @@ def share_of(node: Node, filled: Mapping[Buffer, float]) -> float:
         if layout and (queries := layout.dims[2]).axes and layout.mesh.backend != "simulated":  # one rank was traced
             most = max(_pairs(queries, coords) for coords in layout.mesh.coords(queries.axes))
             return most / (_pairs(queries, layout.mesh.local_coords[0]) or most)
-    return 1
+    own, most = _multiplications(node)
+    return most / own if own else 1
+
+
+def _multiplications(node: Node) -> tuple[int, int]:
+    """For a product of which one rank was traced: that rank's, and the most of any. They differ if it is ragged."""
+    if not isinstance(node.op, Op) or (position := PRODUCTS.get(schema_of(node.op).name)) is None:
+        return 0, 0
+    layouts: Any = [node.moved.get(symbol, symbol).layout for symbol in node.operands[position : position + 2]]
+    if not all(layouts) or layouts[0].mesh.backend == "simulated":
+        return 0, 0
+    left, right = (layout.local_shape(layout.mesh.local_coords[0]) for layout in layouts)
+    return math.prod(left) * right[-1], math.prod(dim.longest for dim in (*layouts[0].dims, layouts[1].dims[-1]))
+
+
+def is_done_elsewhere(node: Node) -> bool:
+    """Whether it is a product of which the traced rank has no part, so that its time is not seen."""
+    own, most = _multiplications(node)
+    return own == 0 < most
 
 
 def _pairs(queries: Dim, coords: Coords) -> int:

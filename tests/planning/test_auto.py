@@ -217,6 +217,14 @@ def test_the_figures_are_those_of_a_steady_step(kind):
     assert (report.seconds(SLOW), report.peak_bytes) == pytest.approx((choice.seconds, choice.peak_bytes), rel=0.02)
 
 
+def test_a_plan_does_not_win_by_leaving_the_work_to_other_ranks():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Linear(16, 256))
+    step = training(model, lambda model, x: model[1](model[0](x)[:, 48:]).sum())
+    choice = hp.auto(step, x := torch.randn(1, 8), mesh=4, module=model, hardware=SLOW)
+    report = hp.explain(hp.jit(applied(choice, step, model, "simulated")), x)
+    assert report.seconds(SLOW) == pytest.approx(choice.seconds, rel=0.05)
+
+
 def test_it_warns_of_what_it_guesses_or_cannot_shard():
     model, x = nn.Linear(1024, 1024), torch.ones(2, 1024)
     with pytest.warns(UserWarning, match="hp.jit will refuse"):

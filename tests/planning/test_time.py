@@ -26,6 +26,8 @@ def test_flops_are_the_busiest_ranks(kind):
     mesh = mesh_of(4, backend=kind)
     assert hp.explain(torch.mm, layout(mesh, (7, 8), "x"), layout(mesh, (8, 16))).flops == 2 * 2 * 8 * 16
     assert hp.explain(torch.mm, layout(mesh, (7, 8)), layout(mesh, (8, 16))).flops == 2 * 7 * 8 * 16
+    ragged = layout(mesh, (7, 8), hp.Ragged("x", sizes=(1, 0, 5, 1)))
+    assert hp.explain(torch.mm, ragged, layout(mesh, (8, 16))).flops == 2 * 5 * 8 * 16
 
 
 @pytest.mark.parametrize("jit", [False, True])
