@@ -6,6 +6,7 @@ import operator
 import threading
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,9 +88,16 @@ def fake_mode(**options: Any) -> FakeTensorMode:
     return mode
 
 
-def replace_dispatch(mode: FakeTensorMode, run: Callable[..., Any]) -> None:
-    """For the ops on this mode's tensors."""
-    vars(mode)["dispatch"] = run
+def before_dispatch(mode: FakeTensorMode, check: Callable[[Any, Any], None]) -> None:
+    """Have `check(args, kwargs)` see each op on this mode's tensors."""
+    run = weakref.WeakMethod(mode.dispatch)
+
+    def dispatch(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not torch.ops.aten.lift_fresh.default:
+            check(args, kwargs)
+        return run()(op, types, args, kwargs)  # type: ignore[misc]
+
+    vars(mode)["dispatch"] = dispatch
 
 
 def fake(

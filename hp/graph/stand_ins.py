@@ -3,10 +3,11 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from hp import trees
 from hp.compat import private
 from hp.errors import ShardingError, user_line
 from hp.graph import outcomes
@@ -23,6 +24,13 @@ from hp.runtime.tracing import Policy
 from hp.runtime.value import Memory, Value, View, count_write, is_ghost, shard_forms
 
 aten = torch.ops.aten
+
+
+def _was_kept(transform: str) -> ShardingError:
+    return ShardingError(
+        f"{user_line()} uses a tensor that was made under {transform}, and so has no data. Something has kept it, such "
+        f"as a cache: empty that, or fill it by a real call before you call {transform}."
+    )
 
 
 class StandIns:
@@ -112,7 +120,9 @@ class StandIns:
         if self.owns(x):
             return x
         if id(x) not in self.captured:
-            if isinstance(x._value.shards[0] if isinstance(x, ShardedTensor) else x, private.FakeTensor):
+            if isinstance(inner := x._value.shards[0] if isinstance(x, ShardedTensor) else x, private.FakeTensor):
+                if transform := vars(inner.fake_mode).get("retired_by"):
+                    raise _was_kept(transform)
                 raise ShardingError(
                     f"a tensor from another trace is used here ({user_line()}). "
                     "Return it from the traced function instead."
@@ -127,16 +137,14 @@ class StandIns:
         return x if isinstance(x, ShardedTensor) else self.captured[id(x)][1]
 
     def retire(self) -> None:
-        """From now on, an op on a stand-in that was kept somewhere raises. It would silently give more stand-ins."""
-        name = self.policy.name
+        """From now on, an op that mixes these with real tensors raises. It would silently give more stand-ins."""
+        name = vars(self.fakes)["retired_by"] = self.policy.name
 
-        def refuse(*_: Any, **__: Any) -> NoReturn:
-            raise ShardingError(
-                f"{user_line()} uses a tensor that was made under {name}, and so has no data. Something has kept it, "
-                f"such as a cache: empty that, or fill it by a real call before you call {name}."
-            )
+        def check(args: Any, kwargs: Any) -> None:
+            if any(not isinstance(x, private.FakeTensor) for x in trees.tensors((args, kwargs))):
+                raise _was_kept(name)
 
-        private.replace_dispatch(self.fakes, refuse)
+        private.before_dispatch(self.fakes, check)
 
     def forget_arguments(self) -> None:
         """Let go of the caller's memory."""

@@ -7,6 +7,7 @@ result is the same on any machine.
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Hashable
 
 from hp.planning.candidates import Candidate, Role, Space
@@ -19,6 +20,7 @@ _MOST_NODES, _MOST_TRIED = 100_000, 60  # for candidates that have only an estim
 _MOST_NODES_IN_FULL = 60_000  # for those that have had shallow trials, once one is known to fit
 _STRANGER = 0.95  # a further factor on the time of one that is like none of those tried
 _CURIOUS, _FEW_NODES = 0.75, 8_000  # and on any, while trials have cost next to nothing
+_WORTH_VARYING = 0.995  # after that, a variant is varied in turn only if it takes less of the time than this
 
 
 class Look(enum.Enum):
@@ -39,7 +41,14 @@ class Entry:
     like: "Entry | None" = None  # of which it is a variant
     is_varied: bool = False
 
-    @property
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Which sorts of parallelism it has. How wrong an estimate is for one kind says nothing of another."""
+        c = self.candidate
+        groups = [Role.BATCH_AND_EXPERTS], [Role.SEQUENCE], [Role.TENSOR], c.fsdp_roles
+        return tuple(bool(c.names(*roles)) for roles in groups)
+
+    @functools.cached_property
     def family(self) -> Hashable:
         """Estimates are wrong alike for candidates that differ only in how they spread the weights."""
         c = self.candidate
@@ -71,7 +80,10 @@ class Search:
             entry.family: Cost(*(known - estimated for known, estimated in zip(entry.cost, entry.estimate)))
             for entry in sorted(self.tried, key=lambda entry: -entry.cost.seconds)
         }
-        unknown = Cost(min((error.seconds for error in errors.values()), default=0), 0)
+        least_errors = {
+            entry.kind: Cost(errors[entry.family].seconds, 0)
+            for entry in sorted(self.tried, key=lambda entry: -errors[entry.family].seconds)
+        }
         hopes = {}
         for entry in self.entries.values():
             cost, (time, memory) = entry.cost, entry.look.value
@@ -80,6 +92,7 @@ class Search:
                 leaves_more_whole = entry.candidate.dropped != entry.like.candidate.dropped
                 cost = Cost(entry.like.cost.seconds + leaves_more_whole * more_work / 2, entry.like.cost.peak_bytes)
             elif entry.look is not Look.FULL:
+                unknown = least_errors.get(entry.kind, Cost(0, 0))
                 error = self.shallow_error if entry.look is Look.SHALLOW else errors.get(entry.family, unknown)
                 cost = Cost(cost.seconds + error.seconds, cost.peak_bytes + error.peak_bytes)
                 time *= _STRANGER if error is unknown else 1
@@ -145,7 +158,8 @@ class Search:
             )
         else:
             self.tried.append(entry)
-        entry.is_varied |= bool(entry.like and cost.seconds >= entry.like.cost.seconds)  # go on only downhill
+        gain = 1 if self.nodes[Look.ESTIMATE] < _FEW_NODES else _WORTH_VARYING
+        entry.is_varied |= bool(entry.like and cost.seconds >= gain * entry.like.cost.seconds)  # go on only downhill
         entry.cost, entry.trial, entry.look = cost, trials[-1], Look.SHALLOW if is_shallow else Look.FULL
 
     def _extended(self, shallow: Trial, deeper: Trial) -> Cost:

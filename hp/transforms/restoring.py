@@ -12,6 +12,8 @@ from hp.transforms.jit.python_state.observer import Observer
 from hp.transforms.jit.python_state.reach import Reach
 from hp.transforms.jit.python_state.watch import Watch
 
+_LONGEST = 5_000  # items of a container that is looked into. A longer one is a dataset, and no cache
+
 
 class _Unwatchable(Exception):
     """Some state is too large or too odd to watch. A stand-in that is left in it raises when it is used."""
@@ -23,8 +25,8 @@ def _skip(cause: str) -> NoReturn:
 
 class Restoring:
     def __init__(self, stand_ins: StandIns, undoes_all: bool) -> None:
-        """undoes_all: also the writes that store no stand-in, and those that only collect some for a look."""
-        self.stand_ins, self.undoes_all, self.watch = stand_ins, undoes_all, Watch(_skip)
+        """undoes_all: even if no cache holds a stand-in, and also where some were only collected for a look."""
+        self.stand_ins, self.undoes_all, self.watch = stand_ins, undoes_all, Watch(_skip, _LONGEST)
         self.observer = Observer(self.watch, None, give_up=lambda cause: None)
         self.is_on = True  # watching slows a trace by a third or more
         self.undone: list[slots.Slot] = []
@@ -37,13 +39,20 @@ class Restoring:
         return self.observer.run(functools.partial(fn, *args, **kwargs))
 
     def put_back(self) -> None:
-        self.undone = list(filter(self._is_undone, self.watch.changed()))
+        """All writes or none, since a cache's tensor and its length, say, must agree."""
+        changed = self.watch.changed()
+        leaking = list(filter(self._leaks, changed))
+        caches = [s for s in leaking if isinstance(s, slots.Named | slots.Cache) or s.has_replaced_a_value()]
+        if self.undoes_all:
+            self.undone = [s for s in changed if s in leaking or self._is_write(s, or_addition=True)]
+        elif caches:
+            self.undone = [s for s in changed if s in caches or (s not in leaking and self._is_write(s))]
         for slot in self.undone:
             slot.put_back()
 
-    def _is_undone(self, slot: slots.Slot) -> bool:
-        leaks = any(self.stand_ins.owns(unwrap(x)[0]) for x in self.watch.new_tensors(list(slot.held())))
-        if self.undoes_all:
-            is_written = slot.reach == Reach.ADDED_TO or self.watch.is_write(slot)
-            return leaks or (is_written and not self.watch.is_anothers(slot, self.observer.called))
-        return leaks and (isinstance(slot, slots.Named | slots.Cache) or slot.has_replaced_a_value())
+    def _leaks(self, slot: slots.Slot) -> bool:
+        return any(self.stand_ins.owns(unwrap(x)[0]) for x in self.watch.new_tensors(list(slot.held())))
+
+    def _is_write(self, slot: slots.Slot, or_addition: bool = False) -> bool:
+        is_written = self.watch.is_write(slot) or (or_addition and slot.reach == Reach.ADDED_TO)
+        return is_written and not self.watch.is_anothers(slot, self.observer.called)

@@ -61,6 +61,24 @@ def test_a_cache_among_the_arguments_keeps_its_keys(look):
     assert_equal(decode(ids[:, 4:], cache), model(ids).logits[:, 4:], rtol=1e-4, atol=1e-5)
 
 
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.scale = len(x), torch.ones(()) / len(x)
+        return x * self.scale
+
+
+@each
+def test_a_cache_and_its_length_are_put_back_together(look):
+    look(model := Table(), torch.ones(4), module=model)
+    assert_equal(model(torch.ones(4)), torch.full((4,), 0.25))
+
+
 def test_auto_undoes_every_write():
     losses, calls = [], 0
 
@@ -74,10 +92,12 @@ def test_auto_undoes_every_write():
 
 
 @pytest.mark.parametrize("look", [hp.explain, hp.infer])
-def test_a_tensor_that_was_collected_has_its_layout_and_refuses_to_compute(look):
+def test_a_tensor_that_was_collected_has_its_layout_and_refuses_to_meet_real_ones(look):
     kept, layout = [], hp.Layout(hp.Mesh((2,), ("x",)), (4,), hp.P("x"))
     look(lambda x: kept.extend([x.sin(), torch.ones(4)]), layout)
     assert hp.layout_of(kept[0]) == layout
     for x in kept:
-        with pytest.raises(hp.ShardingError, match="has no data"):
-            x + torch.ones(4)
+        assert (2 * x.detach()).shape == (4,)
+        for run in (x.add, functools.partial(look, x.add)):
+            with pytest.raises(hp.ShardingError, match="has no data"):
+                run(torch.ones(4))

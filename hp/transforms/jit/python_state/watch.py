@@ -53,7 +53,8 @@ def _imported(uses: Uses, package: str) -> set[str]:
 
 
 class Watch:
-    def __init__(self, give_up: Callable[[str], Any]) -> None:
+    def __init__(self, give_up: Callable[[str], Any], longest: int = MOST_ITEMS) -> None:
+        self.longest = longest  # of one container
         self.give_up = give_up  # called with a cause, when no replay could be trusted
         self.compares_identity = False  # the function may ask whether an argument is some tensor that it knows
         self.has_arrays = False
@@ -349,8 +350,8 @@ class Watch:
             self._when_named(key, functools.partial(self._field, item, key, key, reach), id(item))
 
     def _count(self, items: int, name: str) -> None:
-        self._items += items
-        if self._items > MOST_ITEMS:
+        self._items += items * (items <= self.longest)
+        if items > self.longest or self._items > MOST_ITEMS:
             self.give_up(f"uses {name!r}, which is too large to check for changes at every call")
 
     def _field(self, owner: Any, field: str, name: str, reach: Reach, named: Reach) -> None:
