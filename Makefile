@@ -11,7 +11,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
-# The cases that `make test` has no time for: more families of models, and exhaustive searches for plans.
+# The cases that `make test` has no time for: more models, exhaustive searches for plans, and slow examples.
 test-long: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m long $(ARGS)
 

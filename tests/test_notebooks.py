@@ -51,7 +51,7 @@ def kinds(outputs):
     return [output.get("name") or sorted(output.data) for output in outputs]
 
 
-@pytest.mark.parametrize("path", mostly_long(NOTEBOOKS, *NOTEBOOKS[:-1]), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", mostly_long(NOTEBOOKS, *NOTEBOOKS[:2], NOTEBOOKS[3]), ids=lambda path: path.stem)
 def test_it_runs_and_shows_what_is_stored(path):
     stored = code_cells(nbformat.read(path, as_version=4))
     notebook = nbformat.read(path, as_version=4)

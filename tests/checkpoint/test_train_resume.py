@@ -63,6 +63,7 @@ def torchrun(ranks, tp, *arguments, kill_at=None):
 
 
 @pytest.mark.xdist_group("gloo")
+@pytest.mark.long
 def test_a_killed_run_resumes_on_another_mesh(tmp_path):
     folder = pretrained(tmp_path / "model")
     arguments = tmp_path / "run", "--model", folder, "--steps", STEPS

@@ -20,7 +20,7 @@ import trl
 import hp
 from hp import P, ShardingError
 from hp.transforms.pipeline.running import Running
-from tests.helpers import assert_equal
+from tests.helpers import assert_equal, mostly_long
 from tests.hf.families import WORDS, build, mesh, sharded, tensor_parallel
 
 LLAMA = "LlamaForCausalLM"
@@ -279,7 +279,7 @@ def with_lora(model):
     )
 
 
-@pytest.mark.parametrize("adapted", [False, True], ids=["experts", "lora"])
+@pytest.mark.parametrize("adapted", mostly_long([False, True], False), ids=["experts", "lora"])
 def test_a_run_resumes_on_another_mesh(backend, adapted, tmp_path):
     base, adapt = build("MixtralForCausalLM", num_hidden_layers=1), with_lora if adapted else lambda model: model
     options = dict(optim="adamw_torch", learning_rate=1e-3, adam_epsilon=1e-4, save_strategy="steps", save_steps=2)
@@ -334,7 +334,7 @@ class SFTTrainer(hp.hf.Trainer, trl.SFTTrainer):
     pass
 
 
-@pytest.mark.parametrize("case", ["lora", "packing"])
+@pytest.mark.parametrize("case", mostly_long(["lora", "packing"], "lora"))
 def test_it_is_a_mixin_for_trl(backend, case, tmp_path):
     def run(kind, model, folder, rows, **spec):
         texts = datasets.Dataset.from_dict({"text": [" ".join(f"w{k}" for k in ids) for ids in sentences(13)]})

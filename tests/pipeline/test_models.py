@@ -37,7 +37,7 @@ def test_models(backend, name, schedule):
     assert_as_the_loop(staged(plain, four()), plain, rows(), schedule=schedule)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", mostly_long(MODELS, "Tied", "Borrowing", "Checkpointed", "with_batch_norm"))
 def test_models_with_fsdp_and_two_stages_a_rank(backend, name):
     model, place = with_fsdp(plain := getattr(models, name)().double(), per_rank=2)
     assert_as_the_loop(model, plain, rows(), place=place)

@@ -80,6 +80,7 @@ def test_a_function_of_tensors_keeps_its_specs_from_step_to_step(backend):
     assert_equal(hp.jit(applied(choice, step))(weights, x), step(weights, x), rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.long
 def test_inference():
     model = transformer(2, 8192, 64)
     with torch.no_grad():
@@ -89,7 +90,7 @@ def test_inference():
 
 @pytest.mark.parametrize(
     "family",
-    mostly_long(sorted(families.FAMILIES), "GPT2LMHeadModel", "MixtralForCausalLM", "ResNetForImageClassification"),
+    mostly_long(sorted(families.FAMILIES), "GPT2LMHeadModel", "MixtralForCausalLM"),
 )
 def test_a_choice_gives_the_unsharded_answer(family):
     options = {"initializer_factor": 1.0} if "T5" in family else {"image_token_index": 3} if "Llava" in family else {}

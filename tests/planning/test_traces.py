@@ -54,7 +54,11 @@ def test_a_scaled_step_is_explained_with_its_update():
 @each
 @torch.no_grad()
 def test_a_cache_among_the_arguments_keeps_its_keys(look):
-    model, cache, ids = families.build("LlamaForCausalLM"), transformers.DynamicCache(), torch.randint(9, (2, 5))
+    model, cache, ids = (
+        families.build("LlamaForCausalLM", num_hidden_layers=1),
+        transformers.DynamicCache(),
+        torch.randint(9, (2, 5)),
+    )
     model(ids[:, :4], cache=cache)
     decode = lambda ids, cache: model(ids, cache=cache).logits
     look(decode, ids[:, 4:], cache, module=model)
