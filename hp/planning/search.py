@@ -8,6 +8,7 @@ result is the same on any machine.
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable, Hashable
 
 from hp.planning.candidates import Candidate, Role, Space
@@ -80,8 +81,9 @@ class Search:
             entry.family: Cost(*(known - estimated for known, estimated in zip(entry.cost, entry.estimate)))
             for entry in sorted(self.tried, key=lambda entry: -entry.cost.seconds)
         }
+        is_curious = self.nodes[Look.ESTIMATE] < _FEW_NODES
         least_errors = {
-            entry.kind: Cost(errors[entry.family].seconds, 0)
+            entry.kind: Cost(min(errors[entry.family].seconds, 0 if is_curious else math.inf), 0)
             for entry in sorted(self.tried, key=lambda entry: -errors[entry.family].seconds)
         }
         hopes = {}
@@ -98,7 +100,7 @@ class Search:
                 time *= _STRANGER if error is unknown else 1
             if entry.trial and not entry.is_varied:  # one of its variants may be faster
                 time = Look.ESTIMATE.value[0]
-            if not entry.is_varied and self.nodes[Look.ESTIMATE] < _FEW_NODES:
+            if not entry.is_varied and is_curious:
                 time *= _CURIOUS
             hopes[entry] = Cost(cost.seconds * time, cost.peak_bytes * memory)
         return hopes
@@ -108,7 +110,7 @@ class Search:
 
     def smallest(self) -> Entry | None:
         self.nodes, self.earlier = dict.fromkeys(Look, 0), len(self.tried)
-        return self._best(lambda cost: cost[::-1], float("inf"))
+        return self._best(lambda cost: cost[::-1], math.inf)
 
     def _best(self, key: Callable[[Cost], tuple[float, ...]], memory: float) -> Entry | None:
         while True:
