@@ -151,12 +151,10 @@ def measured(rounds: int) -> None:
         plain, batch = small_llama(*sizes), tokens(*shape, "cpu")
         hands = [Hand(dp=ranks), Hand(fsdp=ranks), Hand(tp=ranks), Hand(cp=ranks)]
         steps = {str(hand): hand.applied(copy.deepcopy(plain), "auto") for hand in hands}
-        choice = hp.auto(
-            step := trainer(model := copy.deepcopy(plain)), batch, mesh=ranks, module=model, hardware=hardware
-        )
-        hp.distribute_module(
-            model, mesh := hp.Mesh(choice.shape, choice.axis_names), choice.plan, outputs=choice.outputs
-        )
+        step = trainer(model := copy.deepcopy(plain))
+        choice = hp.auto(step, batch, mesh=ranks, module=model, hardware=hardware)
+        mesh = hp.Mesh(choice.shape, choice.axis_names)
+        hp.distribute_module(model, mesh, choice.plan, outputs=choice.outputs)
         steps = {"hp.auto": hp.jit(hp.shard(mesh, choice.in_specs, choice.out_specs)(step))} | steps
         calls: dict[str, Call] = {who: functools.partial(run, batch) for who, run in steps.items()}
         race(f"{name}: hp.auto chose {choice.description}", calls, rounds, trainer(plain)(batch))

@@ -172,7 +172,7 @@ class Space:
         if ways.sequence and like in (dims := ways.dims(ways.sequence)) and not entries[dims[like]]:
             entries[dims[like]] = _entry(candidate.names(Role.SEQUENCE), candidate.groups)
         if (tensor := self.tensor_way(candidate)) and (seed := tensor.seeds.get(like)) and not entries[seed.dim]:
-            if seed.is_free or like not in ways.data:
+            if seed.is_free or like not in sketch.data:
                 entries[seed.dim] = _entry(candidate.names(Role.TENSOR), seed.groups)
         if like in sketch.experts:
             entries[0] = candidate.names(Role.BATCH_AND_EXPERTS)

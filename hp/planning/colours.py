@@ -83,9 +83,9 @@ class _Painter:
         sketch, found = self.sketch, {}
         for symbol, source in sketch.sources.items():
             is_buffer = isinstance(source, str) and source not in sketch.weights
-            for d, size in enumerate(
-                symbol.shards[0].shape if source in sketch.weights or source in sketch.data else ()
-            ):
+            if is_buffer and source not in sketch.data:
+                continue
+            for d, size in enumerate(symbol.shards[0].shape):
                 if size >= self.prober.mesh.size and (d or source not in sketch.experts):
                     groups, reach = self._best_groups(symbol, d, _GROUPS if source in sketch.weights else ())
                     is_free = not any(outcome.moved for _, outcome in self.outcomes(reach))

@@ -112,15 +112,14 @@ class Ways:
         self.colours = functools.cache(lambda ranks: colours_of(sketch, ranks, device))
         self.tensor, self.boundaries = functools.cache(self._tensor), functools.cache(self._boundaries)
         self.shapes = {source: symbol.shards[0].shape for symbol, source in sketch.sources.items()}
-        self.data = sketch.data
         found = list(self._of_data())
         has_one_row = len(found) == 1 and all(self.dims(found[0]).values())
         self.batch, self.sequence, *_ = [None] * has_one_row + [*found, None, None]
 
     def _of_data(self) -> Iterator[Way]:
         sketch, least = self.sketch, _NOTICEABLE * sum(self.sketch.seconds.values())
-        rest = [c for c in self.colours(2) if any(seed.source in self.data for seed in c.seeds)]
-        rest = [c for c in rest if not _matrices(sketch, c) and Way(sketch, [c]).seconds > least / len(self.data)]
+        rest = [c for c in self.colours(2) if any(seed.source in sketch.data for seed in c.seeds)]
+        rest = [c for c in rest if not _matrices(sketch, c) and Way(sketch, [c]).seconds > least / len(sketch.data)]
         for _ in range(2):
             if rest:
                 yield (way := _greedy(sketch, rest))
@@ -128,9 +127,11 @@ class Ways:
 
     def dims(self, way: Way) -> dict[Source, int]:
         """The dim of each tensor that a way of data splits. An argument that only masks or labels goes by its shape."""
-        found: dict[Source, int] = {source: seed.dim for source, seed in way.seeds.items() if source in self.data}
+        found: dict[Source, int] = {
+            source: seed.dim for source, seed in way.seeds.items() if source in self.sketch.data
+        }
         starts = {self.shapes[source][: d + 1] for source, d in found.items()}
-        arguments = [source for source in self.data if isinstance(source, int)]
+        arguments = [source for source in self.sketch.data if isinstance(source, int)]
         alike: dict[Source, int] = {
             s: len(start) - 1 for s in arguments for start in sorted(starts) if self.shapes[s][: len(start)] == start
         }

@@ -9,7 +9,6 @@ from hp.graph.stand_ins import StandIns
 from hp.runtime.tensor import unwrap
 from hp.transforms.jit.python_state import slots
 from hp.transforms.jit.python_state.observer import Observer
-from hp.transforms.jit.python_state.reach import Reach
 from hp.transforms.jit.python_state.watch import Watch
 
 _LONGEST = 5_000  # items of a container that is looked into. A longer one is a dataset, and no cache
@@ -43,16 +42,14 @@ class Restoring:
         changed = self.watch.changed()
         leaking = list(filter(self._leaks, changed))
         caches = [s for s in leaking if isinstance(s, slots.Named | slots.Cache) or s.has_replaced_a_value()]
+        others = (s for s in changed if s not in leaking and self.watch.is_ours(s, self.observer.called))
         if self.undoes_all:
-            self.undone = [s for s in changed if s in leaking or self._is_write(s, or_addition=True)]
-        elif caches:
-            self.undone = [s for s in changed if s in caches or (s not in leaking and self._is_write(s))]
+            undone = {*leaking, *others}
+        else:
+            undone = {*caches, *filter(self.watch.is_write, others)} if caches else set()
+        self.undone = [slot for slot in changed if slot in undone]
         for slot in self.undone:
             slot.put_back()
 
     def _leaks(self, slot: slots.Slot) -> bool:
         return any(self.stand_ins.owns(unwrap(x)[0]) for x in self.watch.new_tensors(list(slot.held())))
-
-    def _is_write(self, slot: slots.Slot, or_addition: bool = False) -> bool:
-        is_written = self.watch.is_write(slot) or (or_addition and slot.reach == Reach.ADDED_TO)
-        return is_written and not self.watch.is_anothers(slot, self.observer.called)

@@ -22,7 +22,6 @@ from hp.runtime.tracing import Policy
 from hp.transforms.jit.arguments import autocasts
 from hp.transforms.jit.eagerly import CALLS_A_PIPELINE, Obstacle, Unreplayable
 from hp.transforms.jit.python_state.observer import Observer
-from hp.transforms.jit.python_state.reach import Reach
 from hp.transforms.jit.python_state.slots import Slot, same
 from hp.transforms.jit.python_state.watch import Watch
 from hp.transforms.jit.seeds import Seeds
@@ -297,6 +296,5 @@ class JitPolicy(Policy):
     def undo(self) -> None:
         """Put back what the function changed, for a call that is abandoned or that starts again eagerly."""
         for slot in self.watch.changed():
-            is_written = slot.reach == Reach.ADDED_TO or self.watch.is_write(slot)
-            if self._leaks(slot) or (is_written and not self.watch.is_anothers(slot, self.observer.called)):
+            if self._leaks(slot) or self.watch.is_ours(slot, self.observer.called):
                 slot.put_back()

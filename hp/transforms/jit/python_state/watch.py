@@ -153,6 +153,10 @@ class Watch:
         """For a slot that has changed."""
         return slot.reach == Reach.USER or (slot.reach == Reach.PACKAGE and slot.has_replaced_a_value())
 
+    def is_ours(self, slot: Slot, called: Collection[int]) -> bool:
+        """Whether the function itself has written or added to a slot that has changed. `called` is as below."""
+        return (slot.reach == Reach.ADDED_TO or self.is_write(slot)) and not self.is_anothers(slot, called)
+
     def is_anothers(self, slot: Slot, called: Collection[int]) -> bool:
         """Whether it is another thread that has changed it. `called` has the ids of objects whose methods ran here."""
         name, stacks = slot.change(), sys._current_frames()
